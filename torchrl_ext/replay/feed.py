@@ -1,0 +1,122 @@
+"""How gathered arrays become tensors on the learner's device, and how samples are made ahead of time."""
+
+from __future__ import annotations
+
+import math
+from collections import deque
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from functools import cache
+from typing import Any
+
+import numpy as np
+import torch
+from tensordict import TensorDictBase
+
+from torchrl_ext.batch import to_torch
+
+
+class Transfer:
+    """To the CPU: the memory that a sample is gathered into is the sample's own."""
+
+    compact = False  # whether each frame should travel once, and be stacked on arrival
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+
+    def take(self, array: np.ndarray, index: np.ndarray) -> np.ndarray:
+        return array.take(index, 0, mode="clip")
+
+    def send(self, array: np.ndarray, dtype: torch.dtype) -> torch.Tensor:
+        return to_torch(array, dtype)
+
+    @contextmanager
+    def underway(self) -> Iterator[None]:
+        """Surrounds the making of one sample, which is complete afterwards."""
+        yield
+
+
+class StagedTransfer(Transfer):
+    """To another device, through staging memory; for CUDA pinned, and copied on a side stream.
+
+    Pinned memory is reused by way of torch's cache. It is held here until the copies have ended.
+    """
+
+    compact = True
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__(device)
+        self.stream = _side_stream(device) if device.type == "cuda" else None
+        self.staging: list[torch.Tensor] = []
+
+    def take(self, array: np.ndarray, index: np.ndarray) -> np.ndarray:
+        shape = (*index.shape, *array.shape[1:])
+        size = math.prod(shape) * array.itemsize
+        self.staging.append(torch.empty(size, dtype=torch.uint8, pin_memory=self.device.type == "cuda"))
+        out = np.ndarray(shape, array.dtype, self.staging[-1].numpy())
+        return array.take(index, 0, out, mode="clip")
+
+    def send(self, array: np.ndarray, dtype: torch.dtype) -> torch.Tensor:
+        return to_torch(array, dtype).to(self.device, non_blocking=self.stream is not None, copy=True)
+
+    @contextmanager
+    def underway(self) -> Iterator[None]:
+        with torch.cuda.stream(self.stream) if self.device.type == "cuda" else super().underway():
+            try:
+                yield
+            finally:
+                if self.stream is not None:
+                    self.stream.synchronize()
+                self.staging.clear()
+
+
+@cache
+def _side_stream(device: torch.device) -> Any:
+    return torch.cuda.Stream(device)
+
+
+def checked_device(device: Any) -> torch.device:
+    """The device for samples. CUDA is not initialised: a handle may be on its way to a worker."""
+    device = torch.device("cpu" if device is None else device)
+    if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
+        raise ValueError(f"device={device}, but this process sees {torch.cuda.device_count()} CUDA devices")
+    return device
+
+
+def transfer_to(device: torch.device) -> Transfer:
+    """A transfer for one sample. Call it in the learner's thread, whose current device "cuda" means."""
+    if device.type == "cuda" and device.index is None:
+        device = torch.device("cuda", torch.cuda.current_device())
+    return Transfer(device) if device.type == "cpu" else StagedTransfer(device)
+
+
+def hand_over(sample: TensorDictBase) -> TensorDictBase:
+    """Tell CUDA's allocator that a sample made on the side stream is used on the caller's."""
+    if sample.device.type == "cuda":
+        for tensor in sample.values(True, True):
+            tensor.record_stream(torch.cuda.current_stream(sample.device))
+    return sample
+
+
+class Prefetcher:
+    """Keeps some samples in the making on one thread. numpy copies without the GIL."""
+
+    def __init__(self) -> None:
+        self._thread = ThreadPoolExecutor(1, "replay-prefetch")
+        self._queue: deque[Future[TensorDictBase]] = deque()
+
+    def next(self, order: Callable[[], Callable[[], TensorDictBase]], depth: int) -> TensorDictBase:
+        """The oldest sample. `order()` gives the job that makes another."""
+        try:
+            ready = self._queue.popleft()
+        except IndexError:
+            sample = order()()
+        else:
+            sample = ready.result()
+        while len(self._queue) < depth:
+            self._queue.append(self._thread.submit(order()))
+        return sample
+
+    def close(self) -> None:
+        self._thread.shutdown(cancel_futures=True)

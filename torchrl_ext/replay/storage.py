@@ -1,0 +1,261 @@
+"""`SequenceStorage`: a handle on the ring, its locking, and real copies of it."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any, NoReturn
+
+import numpy as np
+import torch
+from tensordict import TensorDictBase
+from torchrl.data.replay_buffers import Storage
+
+from torchrl_ext.batch import nest
+from torchrl_ext.replay import _stock
+from torchrl_ext.replay.chunk import OpenEnds, Steps, check_schema
+from torchrl_ext.replay.directory import COUNTERS, DATA, Directory, replacing
+from torchrl_ext.replay.feed import checked_device, transfer_to
+from torchrl_ext.replay.layout import plan_layout, schema_of
+from torchrl_ext.replay.ring import Ring
+from torchrl_ext.replay.settings import Window, storage_settings
+from torchrl_ext.replay.windows import gather_steps
+
+_COPIED_COUNTERS = ("head", "tail", "count_from", "filled_from", "sampled", "top_weight")
+
+
+class SequenceStorage(Storage):
+    """Steps in memory-mapped files, live in every process that the object is sent to.
+
+    Use it with `SequenceSampler` and `SequenceWriter`. Indexing gives single steps, oldest first,
+    without their `state_keys`. The arguments are those of `SequenceReplayBuffer`.
+    """
+
+    def __init__(
+        self,
+        max_size: int,
+        *,
+        path: str | os.PathLike[str] | None = None,
+        frame_stack: Mapping[Any, int] | None = None,
+        state_keys: Sequence[Any] | None = None,
+        share_frames: bool = False,
+        device: Any = None,
+    ) -> None:
+        settings, device = storage_settings(max_size, frame_stack, state_keys), checked_device(device)
+        self._use(Directory.create(path, storage=settings), share_frames, device)
+
+    @classmethod
+    def open(
+        cls, path: str | os.PathLike[str], *, share_frames: bool = False, device: Any = None
+    ) -> SequenceStorage:
+        """A handle on the replay in `path`, or on the copy that a buffer's `dumps` made there."""
+        path = Path(path).expanduser()
+        storage = cls.__new__(cls)
+        directory = Directory(path / "storage" if (path / "storage" / COUNTERS).exists() else path)
+        storage._use(directory, share_frames, checked_device(device))
+        return storage
+
+    def _use(self, directory: Directory, share_frames: bool, device: torch.device) -> None:
+        # Not the base class's constructor: its shared values hold locks that outlive a killed process.
+        self.directory, self.share_frames, self.device = directory, bool(share_frames), device
+        self.max_size = directory.manifest["storage"]["max_size"]
+        self.checkpointer = None
+        self.buffer: Any = None  # a buffer that is being built around this storage
+        self._ring: Ring | None = None
+        with self.locked():  # reports damage now, not at first use
+            pass
+
+    def __getstate__(self) -> tuple[Any, ...]:
+        return self.directory, self.share_frames, self.device
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        self._use(*state)
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.max_size}, path={str(self.path)!r})"
+
+    @property
+    def path(self) -> Path:
+        return self.directory.path
+
+    @property
+    def write_count(self) -> int:
+        return self.directory.counters.head - self.directory.counters.count_from
+
+    def __len__(self) -> int:
+        with self.locked():
+            return self.directory.counters.head - self.directory.counters.tail
+
+    @contextmanager
+    def locked(self) -> Iterator[Ring | None]:
+        """The turn, and the ring in a sound state; None before the first write."""
+        with self.directory.turn():
+            yield self._sound_ring()
+
+    def _sound_ring(self) -> Ring | None:
+        counters = self.directory.counters
+        if self._ring is None and counters.formatted:
+            manifest = self.directory.reload()
+            held = counters.head - counters.tail
+            if "layout" not in manifest or counters.tail < 0 or held > self.max_size:
+                raise ValueError(f"{self.path / COUNTERS} is damaged: it does not match the manifest")
+            data = self.directory.map(DATA, manifest["layout"]["bytes"])
+            self._ring = Ring(manifest["layout"], data, counters, Window(**manifest["window"]))
+        if self._ring is not None and counters.dirty:
+            self._ring.repair()
+        return self._ring
+
+    def _format(self, layout: dict[str, Any]) -> Ring:
+        self.directory.reserve(layout["bytes"])
+        self.directory.record(layout=layout)
+        self.directory.counters.formatted = 1
+        ring = self._sound_ring()
+        assert ring is not None
+        return ring
+
+    def attach(self, buffer: Any) -> None:
+        """Called by a buffer under construction. `SequenceWriter` completes the job once it has a sampler."""
+        _stock.skip_collation(buffer)
+        self.buffer = buffer
+
+    def bind(self, window: Window) -> None:
+        """Fix the windows, which decide what is kept of each step."""
+        with self.directory.turn():
+            if (stored := self.directory.reload().get("window")) is None:
+                self.directory.record(window=asdict(window))
+            elif stored != asdict(window):
+                raise ValueError(f"This storage is laid out for {Window(**stored)}, not for {window}")
+
+    def write(self, steps: Steps) -> range:
+        """Append steps, and return their ids."""
+        ring = self._ring
+        if ring is None:
+            with self.locked() as ring:
+                if ring is None:
+                    manifest = self.directory.reload()
+                    ring = self._format(plan_layout(steps, manifest["storage"], Window(**manifest["window"])))
+        check_schema(steps.schema, ring.schema)
+        chunk = ring.prepare(steps)
+        local = self.directory.local
+        with self.locked():
+            first = ring.counters.head
+            ring.append(chunk, local.get("ends") or local.setdefault("ends", OpenEnds()))
+        return range(first, first + len(steps))
+
+    def get(self, index: Any) -> TensorDictBase:
+        # A stock buffer asks in two calls, between which a window could be evicted; so the sampler
+        # gathers the windows as it draws them, and they come here with their index.
+        if (windows := getattr(index, "__dict__", {}).pop("windows", None)) is not None:
+            return windows
+        transfer = transfer_to(self.device)
+        with self.locked() as ring, transfer.underway():
+            if ring is None:
+                raise IndexError("The replay is empty")
+            ids = range(ring.counters.tail, ring.counters.head)
+            if isinstance(index, slice):
+                chosen = np.arange(ids[index].start, ids[index].stop, ids[index].step)
+            else:
+                chosen = np.vectorize(ids.__getitem__, otypes=[np.int64])(torch.as_tensor(index).cpu())
+            leaves = gather_steps(ring, chosen.reshape(-1) % ring.size, transfer)
+        return nest(leaves, (chosen.size,), ring.groups, timed=False, device=transfer.device).reshape(
+            chosen.shape
+        )
+
+    def set(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise TypeError("Stored steps cannot be set or changed: a SequenceStorage needs a SequenceWriter")
+
+    _bump_mutation_revision = set  # how a stock buffer ends set_, set_at_ and update_, which change a copy
+
+    def contains(self, item: Any) -> Any:
+        return (item >= 0) & (item < len(self))
+
+    def _empty(self) -> None:
+        with self.locked() as ring:
+            counters = self.directory.counters
+            counters.dirty = 1
+            counters.tail = counters.filled_from = counters.head
+            counters.sampled, counters.top_weight = 0.0, 1.0
+            if ring is not None:
+                ring.repair()
+
+    @contextmanager
+    def _contents(self) -> Iterator[tuple[dict[str, Any], dict[str, np.ndarray]]]:
+        """A description of the replay and views of what it has written, valid inside the block."""
+        with self.locked() as ring:
+            manifest, counters = self.directory.reload(), self.directory.counters
+            header = {name: manifest.get(name) for name in ("format_version", "storage", "window")}
+            header["counters"] = {name: getattr(counters, name) for name in _COPIED_COUNTERS}
+            header["layout"] = ring and ring.layout
+            arrays = {}
+            for name, array in ring.arrays.items() if ring else ():
+                pool = name if name.startswith("stack.") else "state" if name.startswith("state.") else None
+                if name.endswith((".users", ".cursor")) or name.startswith("weights."):
+                    arrays[name] = array
+                elif pool and not name.endswith((".refs", ".flags")):
+                    arrays[name] = array[: ring.arrays[f"{pool}.cursor"][0]]  # type: ignore[union-attr]
+                else:
+                    arrays[name] = array[: counters.head]
+            yield header, arrays
+
+    def _restore(self, header: dict[str, Any], arrays: Mapping[str, np.ndarray]) -> None:
+        with self.locked() as ring:
+            manifest, counters = self.directory.reload(), self.directory.counters
+            for name in ("format_version", "storage", "window"):
+                if header[name] != manifest.get(name):
+                    raise ValueError(f"The copy has {name} {header[name]}, this replay {manifest.get(name)}")
+            if (layout := header["layout"]) is not None:
+                if ring is not None and layout != ring.layout:
+                    check_schema(schema_of(layout), ring.schema)
+                    raise ValueError("The copy lays its keys out differently: load it into a new replay")
+                for name, entry in layout["arrays"].items():
+                    if name not in arrays or list(arrays[name].shape[1:]) != entry["shape"][1:]:
+                        raise ValueError(f"The copy is damaged: array {name} is missing or misshapen")
+                ring = ring or self._format(layout)
+            # Ids are never reused: move the copy's by whole turns of the ring, past all given out here.
+            saved = header["counters"]
+            shift = max(-((saved["tail"] - counters.head) // self.max_size), 0) * self.max_size
+            counters.dirty = 1
+            counters.tail = saved["tail"] + shift
+            for name, array in arrays.items() if ring else ():
+                ring.arrays[name][: len(array)] = array  # type: ignore[union-attr]
+            counters.sampled, counters.top_weight = saved["sampled"], saved["top_weight"]
+            for name in ("count_from", "filled_from", "head"):
+                setattr(counters, name, saved[name] + shift)
+            self._sound_ring()
+
+    def state_dict(self) -> dict[str, Any]:
+        """A copy in memory of the steps and their priorities."""
+        with self._contents() as (header, arrays):
+            copies = {name: torch.from_numpy(array.copy()) for name, array in arrays.items()}
+        return {"header": json.dumps(header), "arrays": copies}
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Replace the content, for every handle on this replay."""
+        arrays = {name: tensor.numpy(force=True) for name, tensor in state_dict.get("arrays", {}).items()}
+        self._restore(json.loads(state_dict["header"]), arrays)
+
+    def dumps(self, path: str | os.PathLike[str]) -> None:
+        """Copy the replay to a directory, flushed to disk, in the place of an earlier copy."""
+        with replacing(Path(path).expanduser().resolve()) as draft:
+            copy = SequenceStorage.__new__(SequenceStorage)
+            with self._contents() as contents:
+                manifest = self.directory.manifest
+                entries = {
+                    name: manifest[name] for name in ("storage", "window", "buffer") if name in manifest
+                }
+                copy._use(Directory.create(draft, **entries), False, torch.device("cpu"))
+                copy._restore(*contents)
+            for file in draft.iterdir():
+                with open(file, "rb") as opened:
+                    os.fsync(opened.fileno())
+
+    def loads(self, path: str | os.PathLike[str]) -> None:
+        """Replace the content with that of the replay in `path`, for every handle on this one."""
+        source = SequenceStorage.open(path)
+        if source.path != self.path:
+            with source._contents() as contents:
+                self._restore(*contents)

@@ -1,0 +1,169 @@
+"""From slots of the ring to a `[batch, time]` sample."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from torchrl_ext.batch import (
+    CUT,
+    DONE,
+    EPISODE_STEP,
+    IS_INIT,
+    MASK,
+    TERMINATED,
+    TRAJ_IDS,
+    TRUNCATED,
+    Arrays,
+    Key,
+    cut_rows,
+    is_blank_in_bubble,
+)
+from torchrl_ext.replay.chunk import LEARNING, VALID, episode_ends
+from torchrl_ext.replay.feed import Transfer
+from torchrl_ext.replay.pools import FOLLOWS, SLIDES, FramePool
+from torchrl_ext.replay.ring import Ring, walk
+
+Tensors = dict[Key, torch.Tensor]
+
+
+@dataclass
+class Windows:
+    """Where some windows lie. Padding repeats the slot of the nearest real step."""
+
+    slots: np.ndarray  # [batch, time]
+    first: np.ndarray  # the first and last real column of each window
+    last: np.ndarray
+    oldest: int  # a copy is good if the tail has not passed this id by the time that it is done
+
+
+def locate(ring: Ring, anchors: np.ndarray) -> Windows:
+    """The windows whose learning parts start in the slots `anchors`. Needs the turn."""
+    window = ring.window
+    behind = walk(ring.prev, anchors, window.burn_in + 1)[:, ::-1]
+    ahead = walk(ring.next, anchors, window.length + window.bootstrap)
+    if ring.states:  # eviction may have left a front that has no state: begin at the first step with one
+        skipped = (ring.states.refs[behind, 0] >= 0).argmax(1)
+        if skipped.any():
+            behind = np.take_along_axis(behind, np.maximum(np.arange(behind.shape[1]), skipped[:, None]), 1)
+    slots = np.empty((len(anchors), window.columns), np.int64)
+    slots[:, : window.burn_in], slots[:, window.burn_in :] = behind[:, :-1], ahead
+    first = (behind == behind[:, :1]).sum(1) - 1
+    last = window.columns - (ahead == ahead[:, -1:]).sum(1)
+    return Windows(slots, first, last, int(ring.ids_of(slots[:, 0]).min()))
+
+
+def gather(ring: Ring, windows: Windows, transfer: Transfer, share_frames: bool) -> Tensors:
+    """Copy windows out of the ring, and pad them."""
+    slots = windows.slots
+    arrays = {key: transfer.take(column, slots) for key, column in ring.columns.items()}
+    _complete_flags(arrays, slots.shape)
+    _pad(arrays, windows, ring.window.burn_in, ring.window.length)
+    out = {
+        key: transfer.send(array, ring.schema[key][0] if key in ring.schema else torch.bool)
+        for key, array in arrays.items()
+    }
+    for pool in ring.stacks:
+        tape = _tape(pool, windows) if share_frames else None
+        out |= _stacks(ring, pool, slots, transfer) if tape is None else _views(ring, pool, tape, transfer)
+    if ring.states:
+        refs = ring.states.refs[slots[:, :1], 0]
+        for key, column in ring.states.columns.items():
+            state = transfer.send(transfer.take(column, refs), ring.schema[key][0])
+            out[key] = state.expand(*slots.shape, *column.shape[1:])
+    return out
+
+
+def gather_steps(ring: Ring, slots: np.ndarray, transfer: Transfer) -> Tensors:
+    """Single steps as they were written, less their thinned state."""
+    out = {
+        key: transfer.send(transfer.take(column, slots), ring.schema[key][0])
+        for key, column in ring.columns.items()
+    }
+    for pool in ring.stacks:
+        out |= _stacks(ring, pool, slots, transfer)
+    return out
+
+
+def _complete_flags(arrays: Arrays, shape: tuple[int, ...]) -> None:
+    """Add those of the flags that describe padding which the data lacks."""
+    if DONE not in arrays:
+        steps = {key: array.reshape(math.prod(shape), -1) for key, array in arrays.items() if array.size}
+        arrays[DONE] = episode_ends(steps, math.prod(shape)).reshape(*shape, 1)
+    done = arrays[DONE].astype(bool, copy=False)
+    if TRUNCATED not in arrays:
+        arrays[TRUNCATED] = done & (arrays.get(TERMINATED, done).reshape(done.shape) == 0)
+    if TERMINATED not in arrays:
+        arrays[TERMINATED] = done & (arrays[TRUNCATED].reshape(done.shape) == 0)
+    if IS_INIT not in arrays:
+        arrays[IS_INIT] = np.zeros((*shape, 1), bool)
+        if EPISODE_STEP in arrays:
+            arrays[IS_INIT] |= arrays[EPISODE_STEP].reshape(*shape, -1)[..., :1] == 0
+    arrays.setdefault(("next", "is_init"), np.zeros(arrays[IS_INIT].shape, bool))
+    arrays[CUT] = np.zeros(shape, bool)
+
+
+def _pad(arrays: Arrays, windows: Windows, burn_in: int, length: int) -> None:
+    """Turn the repeated steps at either end of each window into bubbles, and add the masks."""
+    first, last = windows.first, windows.last
+    column = np.arange(windows.slots.shape[1])
+    valid = (column >= first[:, None]) & (column <= last[:, None])
+    bubbles = (~valid).reshape(-1).nonzero()[0]
+    if len(bubbles):
+        for key, array in arrays.items():
+            if array.size and (is_blank_in_bubble(key) or key == TRAJ_IDS):
+                array.reshape(valid.size, *array.shape[2:])[bubbles] = np.int64(-(key == TRAJ_IDS))
+        left, right = first.nonzero()[0], (last < column[-1]).nonzero()[0]
+        cut_rows(arrays, (np.concatenate([left, right]), np.concatenate([first[left] - 1, last[right]])))
+        for key, array in arrays.items():
+            if key[-1] == "is_init":
+                array[left, first[left]] = True
+    arrays[VALID] = valid
+    arrays[LEARNING] = learning = np.zeros_like(valid)
+    learning[:, burn_in : burn_in + length] = True
+    arrays[MASK] = valid & learning
+
+
+def _join_frames(ring: Ring, pool: FramePool, stacks: torch.Tensor) -> torch.Tensor:
+    """The inverse of `split_frames`, for `[..., frames, frame]`."""
+    shape = ring.schema[pool.keys[0]][1]
+    outer = math.prod(shape[: pool.axis])
+    return stacks.unflatten(-1, (outer, -1)).transpose(-2, -3).reshape((*stacks.shape[:-2], *shape))
+
+
+def _stacks(ring: Ring, pool: FramePool, slots: np.ndarray, transfer: Transfer) -> Tensors:
+    """Independent tensors for an observation and its twin."""
+    dtype, k = ring.schema[pool.keys[0]][0], pool.frames
+    refs = pool.refs.take(slots, 0)
+    sides = list(zip(reversed(pool.keys), (slice(k, None), slice(k))))
+    if transfer.compact:
+        distinct, inverse = np.unique(refs, return_inverse=True)
+        frames = transfer.send(transfer.take(pool.data, distinct), dtype)
+        index = transfer.send(inverse.reshape(refs.shape).astype(np.int32), torch.int32)
+        stacks = {key: frames[index[..., side]] for key, side in sides}
+    else:
+        stacks = {key: transfer.send(transfer.take(pool.data, refs[..., side]), dtype) for key, side in sides}
+    return {key: _join_frames(ring, pool, stack) for key, stack in stacks.items()}
+
+
+def _tape(pool: FramePool, windows: Windows) -> np.ndarray | None:
+    """The `[batch, time + frames]` frames that the windows' stacks slide over, if they all do."""
+    slots, k = windows.slots, pool.frames
+    flags = pool.flags[slots]
+    if not (flags & SLIDES).all() or not ((flags & FOLLOWS > 0) | (slots == slots[:, :1])).all():
+        return None
+    offset = np.arange(slots.shape[1] + k) - windows.first[:, None]
+    tape = np.take_along_axis(pool.refs[slots[:, 0]], offset.clip(0, k - 1), 1)
+    np.copyto(tape[:, k:], pool.refs[slots, -1], where=offset[:, k:] >= k)
+    return tape
+
+
+def _views(ring: Ring, pool: FramePool, tape: np.ndarray, transfer: Transfer) -> Tensors:
+    """An observation and its twin as overlapping views of one gather."""
+    frames = transfer.send(transfer.take(pool.data, tape), ring.schema[pool.keys[0]][0])
+    stacks = frames.unfold(1, pool.frames, 1).transpose(2, 3)
+    sides = zip(reversed(pool.keys), (stacks[:, 1:], stacks[:, :-1]))
+    return {key: _join_frames(ring, pool, stack) for key, stack in sides}
