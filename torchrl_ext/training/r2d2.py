@@ -217,7 +217,7 @@ class R2D2Loss(LossModule):
 
 
 class _Windows:
-    """Where a sample's real steps lie: columns `first` to `stop` (both `[batch, 1]`). Padding is never read."""
+    """Reads a sample's real steps, which lie in columns `first` to `stop` (both `[batch, 1]`)."""
 
     def __init__(self, sample: TensorDictBase, done_key: NestedKey) -> None:
         valid, learning = sample.get(VALIDITY_MASK, None), sample.get(LEARNING_MASK, None)

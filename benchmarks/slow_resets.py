@@ -1,0 +1,118 @@
+"""Real frames a second from 8 envs whose steps sleep 2 ms and whose resets are slow; 64 steps a row.
+
+Rows:
+  1s, 30s: resets of that length
+  learner: 1 s resets, and after each batch a pause as long as a full row takes
+  instant: no reset time; cartpole-1, cartpole-8: the same on CartPole, with 2 workers of 1 or 8 envs
+Contenders:
+  wait, no-rejoin, spares: WaitResetCollector as it is, with rejoin=False, and with enough spares
+  sync, preempt: our MultiSyncCollector, and with preemption at 0.5; stock, stock-preempt: TorchRL's
+  stock-async: AsyncBatchedCollector, whose flat batches also fill while the learner works
+
+The limit is min(rows / step, envs * episode / (episode * step + reset)), with the measured step time.
+"""
+
+import math
+import time
+from functools import partial
+
+from benchmarks.harness import interleave, iterating, parse_options, rate, report
+from benchmarks.workloads import Actor, Sleeper, as_policy, cartpole, mlp, wrapped
+
+ENVS, STEPS, STEP_SECONDS, EPISODE = 8, 64, 0.002, 200
+CONTENDERS = ["wait", "no-rejoin", "spares", "sync", "preempt", "stock", "stock-preempt", "stock-async"]
+BESIDE_STOCK = [("wait", name, None) for name in ("stock-preempt", "stock-async")]
+
+# Reset seconds, whether there is a learner, the contenders, and the ratios to print with their targets.
+SLEEPING = {
+    "1s": (
+        1,
+        False,
+        CONTENDERS,
+        [("wait", "limit", 0.9), ("spares", "limit with spares", 0.9), ("wait", "stock", 2.3), *BESIDE_STOCK],
+    ),
+    "30s": (
+        30,
+        False,
+        ["wait", "stock", "stock-async"],
+        [("wait", "limit", 0.9), ("wait", "stock", None), *BESIDE_STOCK],
+    ),
+    "learner": (
+        1,
+        True,
+        ["wait", "spares", "stock", "stock-async"],
+        [
+            ("wait", "limit", None),
+            ("spares", "limit with spares", None),
+            ("wait", "stock", None),
+            *BESIDE_STOCK,
+        ],
+    ),
+    "instant": (0, False, ["wait", "sync"], [("wait", "sync", 0.9)]),
+}
+
+
+def sleeping(row, options):
+    reset, learner, names, targets = SLEEPING[row]
+    step = 1 / rate(lambda: time.sleep(STEP_SECONDS) or 1, 0.5)
+    envs = [partial(wrapped, partial(Sleeper, STEP_SECONDS, reset, number)) for number in range(ENVS)]
+
+    def contender(name, frames_per_batch=ENVS * STEPS, **kwargs):
+        # A slice starts and ends on the first batch after a deadline. Both deadlines fall inside resets,
+        # so with long ones the slice is a whole number of episode-and-reset cycles.
+        return partial(
+            iterating,
+            name,
+            envs,
+            policy=as_policy(Actor(mlp(4, 2))),
+            frames_per_batch=frames_per_batch,
+            between=(lambda _: time.sleep(STEPS * step)) if learner else None,
+            warm_batches=1,
+            warm_seconds=1,
+            **kwargs,
+        )
+
+    contenders = {
+        "wait": contender("ours.WaitResetCollector"),
+        "no-rejoin": contender("ours.WaitResetCollector", rejoin=False),
+        "spares": contender("ours.WaitResetCollector", spares=math.ceil(reset / (Sleeper.LENGTHS[0] * step))),
+        "sync": contender("ours.MultiSyncCollector"),
+        "preempt": contender("ours.MultiSyncCollector", preemptive_threshold=0.5),
+        "stock": contender("stock.MultiSyncCollector"),
+        "stock-preempt": contender("stock.MultiSyncCollector", preemptive_threshold=0.5),
+        # One 30 s cycle is only three full batches, too coarse to time.
+        "stock-async": contender(
+            "stock.AsyncBatchedCollector", STEPS if reset > 1 else ENVS * STEPS, env_backend="threading"
+        ),
+    }
+    rates = {}
+    for name in names:  # One at a time: resets go on between batches, so a waiting contender would gain.
+        rates |= interleave({name: contenders[name]}, options, None if reset else options.seconds / 4)
+    paced = 2 * step if learner else step
+    rates["limit"] = ENVS * EPISODE / (EPISODE * paced + reset)
+    if "spares" in names:
+        rates["limit with spares"] = ENVS / paced
+    report(row, rates, targets)
+
+
+def fast(row, options):
+    envs = int(row.removeprefix("cartpole-"))
+    args = [cartpole] * 2, as_policy(Actor(mlp(4, 2)))
+    kwargs = {"frames_per_batch": 2 * envs * STEPS, "envs_per_worker": envs}
+    contenders = {
+        "wait": partial(iterating, "ours.WaitResetCollector", *args, **kwargs),
+        "sync": partial(iterating, "ours.MultiSyncCollector", *args, **kwargs),
+    }
+    report(row, interleave(contenders, options, options.seconds / 4), [("wait", "sync", 0.9)])
+
+
+def main():
+    options = parse_options(
+        __doc__, [*SLEEPING, "cartpole-1", "cartpole-8"], CONTENDERS, seconds=12, repeats=1
+    )
+    for row in options.rows:
+        (sleeping if row in SLEEPING else fast)(row, options)
+
+
+if __name__ == "__main__":
+    main()
