@@ -109,7 +109,7 @@ class R2D2Loss(LossModule):
         self.use_prioritized_weights = use_prioritized_weights
         self.convert_to_functional(value_network, "value_network", create_target_params=delay_value)
         self.state_keys = _state_keys(value_network)
-        inputs = map(as_key, value_network.in_keys)
+        inputs = map(as_key, self.value_network.in_keys)
         self.observation_keys = [key for key in inputs if key not in (*self.state_keys, IS_INIT)]
 
     @property
