@@ -12,7 +12,12 @@ from torchrl_ext.replay.chunk import episode_ends
 from torchrl_ext.replay.settings import show
 from torchrl_ext.replay.storage import SequenceStorage
 
-_STORED_AS = {"step": "every step", "stack": "deduplicated", "state": "at window starts"}
+_STORED_AS = {
+    "records": "every step",
+    "step": "every step",
+    "stack": "deduplicated",
+    "state": "at window starts",
+}
 
 
 def inspect(path: str) -> list[str]:

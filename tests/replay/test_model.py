@@ -33,7 +33,7 @@ writes = st.tuples(
 )
 
 
-@settings(max_examples=150, deadline=None, derandomize=True, database=None)
+@settings(max_examples=400, deadline=None, derandomize=True, database=None)
 @given(
     size=st.integers(1, 70),
     burn_in=st.integers(0, 5),

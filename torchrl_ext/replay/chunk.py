@@ -151,7 +151,7 @@ def everywhere(flags: np.ndarray) -> np.ndarray:
     """One bool a step: whether all of its entries are set."""
     if flags.size == len(flags):
         return flags.reshape(-1).astype(bool, copy=False)
-    return flags.reshape(len(flags), -1).all(1)
+    return np.logical_and.reduce(flags.reshape(len(flags), -1), 1)
 
 
 def episode_ends(arrays: Arrays, count: int) -> np.ndarray:

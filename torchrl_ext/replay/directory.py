@@ -36,7 +36,7 @@ class Counters(ctypes.Structure):
         ("head", ctypes.c_int64),  # the next id
         ("tail", ctypes.c_int64),  # the oldest id still held
         ("dirty", ctypes.c_int64),  # set during a change, so still set if its author died
-        ("formatted", ctypes.c_int64),  # data.bin and the manifest's layout are complete
+        ("formatted", ctypes.c_int64),  # data.bin is reserved: look for a layout in the manifest
         ("count_from", ctypes.c_int64),  # write_count is head - count_from
         ("filled_from", ctypes.c_int64),  # head when the replay was last emptied
         ("tickets", ctypes.c_int64),  # random streams handed out
@@ -59,9 +59,8 @@ class Directory:
             self.manifest = _read_manifest(self.path)
             if identity not in (None, self.manifest["id"]):
                 raise FileNotFoundError(f"{self.path} now belongs to another replay")
-            alone = not _is_held(self.path, "users")
-            temporary = self.manifest["temporary"] == str(self.path)
-            self._release = weakref.finalize(self, _release, self.path, self._fds, self._roles, temporary)
+            self.opened_alone = not _is_held(self.path, "users")
+            self._arrange_release()
             self._fds["users"] = _hold(self.path, "users")
             self._fds["turn"] = _open_lock(self.path, "turn")
             self.counters = Counters.from_buffer(self.map(COUNTERS, ctypes.sizeof(Counters)))
@@ -72,11 +71,8 @@ class Directory:
                 f"The files of this replay handle are gone ({error}). A pickled replay only refers to its "
                 "files: create it with path= to keep them, or use dumps() or state_dict() for a real copy."
             ) from None
-        if alone:
-            self.counters.audience = 0
         _handles.add(self)
-        self._release_at_process_exit()
-        multiprocessing.util.register_after_fork(self, Directory._release_at_process_exit)
+        multiprocessing.util.register_after_fork(self, Directory._arrange_release)  # it forgets finalizers
 
     @classmethod
     def create(cls, path: str | os.PathLike[str] | None, **entries: Any) -> Directory:
@@ -166,16 +162,21 @@ class Directory:
         with open(self.path / name, "r+b") as file:
             if (found := os.fstat(file.fileno()).st_size) != size:
                 raise ValueError(f"{self.path / name} is truncated or damaged: {found} bytes, not {size}")
-            return mmap.mmap(file.fileno(), size)
+            mapped = mmap.mmap(file.fileno(), size)
+        with suppress(OSError):  # only advice, which a kernel without huge pages refuses
+            mapped.madvise(mmap.MADV_HUGEPAGE)
+        return mapped
 
-    def _release_at_process_exit(self) -> None:
-        # Children of multiprocessing may end without running atexit, on which weakref.finalize relies.
-        multiprocessing.util.Finalize(self, self._release, exitpriority=-100)
+    def _arrange_release(self) -> None:
+        # Unlike weakref.finalize, this also runs when a child process ends, and after children are joined.
+        arguments = (self.path, self._fds, self._roles, self.manifest["temporary"] == str(self.path))
+        multiprocessing.util.Finalize(self, _release, arguments, exitpriority=-100)
 
     def _renew_in_child(self) -> None:
         # An inherited descriptor shares its lock with the parent, which is right only for "users".
         self._thread_lock = threading.Lock()
         self.local = {}
+        self._arrange_release()
         while self._roles:
             os.close(self._roles.pop())
         if (inherited := self._fds.get("turn")) is not None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -16,17 +17,38 @@ from tensordict import TensorDictBase
 
 from torchrl_ext.batch import to_torch
 
+LEAST_RECYCLED_BYTES = 2**18
+
+Spare = dict[int, deque[np.ndarray]]  # blocks of memory by size
+
 
 class Transfer:
-    """To the CPU: the memory that a sample is gathered into is the sample's own."""
+    """To the CPU: the memory that a sample is gathered into is the sample's own.
+
+    Large blocks go to `spare` once nothing refers to them, since the kernel would have to zero fresh ones.
+    """
 
     compact = False  # whether each frame should travel once, and be stacked on arrival
 
-    def __init__(self, device: torch.device) -> None:
-        self.device = device
+    def __init__(self, device: torch.device, spare: Spare) -> None:
+        self.device, self.spare = device, spare
 
     def take(self, array: np.ndarray, index: np.ndarray) -> np.ndarray:
-        return array.take(index, 0, mode="clip")
+        shape = (*index.shape, *array.shape[1:])
+        out = self._allocate(math.prod(shape) * array.itemsize).view(array.dtype).reshape(shape)
+        return array.take(index, 0, out, mode="clip")
+
+    def _allocate(self, size: int) -> np.ndarray:
+        if size < LEAST_RECYCLED_BYTES:
+            return np.empty(size, np.uint8)
+        spare = self.spare.setdefault(size, deque(maxlen=4))
+        try:
+            block = spare.pop()
+        except IndexError:
+            block = np.empty(size, np.uint8)
+        lease = np.frombuffer(block.data, np.uint8)  # every view and tensor made from it keeps it alive
+        weakref.finalize(lease, spare.append, block)
+        return lease
 
     def send(self, array: np.ndarray, dtype: torch.dtype) -> torch.Tensor:
         return to_torch(array, dtype)
@@ -46,16 +68,13 @@ class StagedTransfer(Transfer):
     compact = True
 
     def __init__(self, device: torch.device) -> None:
-        super().__init__(device)
+        super().__init__(device, {})
         self.stream = _side_stream(device) if device.type == "cuda" else None
         self.staging: list[torch.Tensor] = []
 
-    def take(self, array: np.ndarray, index: np.ndarray) -> np.ndarray:
-        shape = (*index.shape, *array.shape[1:])
-        size = math.prod(shape) * array.itemsize
+    def _allocate(self, size: int) -> np.ndarray:
         self.staging.append(torch.empty(size, dtype=torch.uint8, pin_memory=self.device.type == "cuda"))
-        out = np.ndarray(shape, array.dtype, self.staging[-1].numpy())
-        return array.take(index, 0, out, mode="clip")
+        return self.staging[-1].numpy()
 
     def send(self, array: np.ndarray, dtype: torch.dtype) -> torch.Tensor:
         return to_torch(array, dtype).to(self.device, non_blocking=self.stream is not None, copy=True)
@@ -84,11 +103,11 @@ def checked_device(device: Any) -> torch.device:
     return device
 
 
-def transfer_to(device: torch.device) -> Transfer:
+def transfer_to(device: torch.device, spare: Spare) -> Transfer:
     """A transfer for one sample. Call it in the learner's thread, whose current device "cuda" means."""
     if device.type == "cuda" and device.index is None:
         device = torch.device("cuda", torch.cuda.current_device())
-    return Transfer(device) if device.type == "cpu" else StagedTransfer(device)
+    return Transfer(device, spare) if device.type == "cpu" else StagedTransfer(device)
 
 
 def hand_over(sample: TensorDictBase) -> TensorDictBase:

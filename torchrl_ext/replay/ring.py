@@ -1,4 +1,4 @@
-"""The ring of steps that all writers share. Every method here needs the directory's turn.
+"""The ring of steps that all writers share. Its methods need the directory's turn, except where noted.
 
 Step `id` lives in slot `id % size`. Consecutive steps of an episode form a sequence, a list linked by
 `prev` and `next` whose ends point at themselves. A slot has a weight if a learning part can start there.
@@ -7,12 +7,14 @@ Step `id` lives in slot `id % size`. Consecutive steps of an episode form a sequ
 from __future__ import annotations
 
 import mmap
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import torch
 
-from torchrl_ext.batch import Arrays, Key, to_torch
+from torchrl_ext.batch import Arrays, Key, to_numpy, to_torch
 from torchrl_ext.replay.chunk import TD_ERROR, OpenEnds, Runs, Steps, twins
 from torchrl_ext.replay.directory import Counters
 from torchrl_ext.replay.layout import map_arrays, schema_of
@@ -47,7 +49,7 @@ class Chunk:
 
 class Ring:
     def __init__(self, layout: dict[str, Any], data: mmap.mmap, counters: Counters, window: Window) -> None:
-        self.layout, self.data, self.counters, self.window = layout, data, counters, window
+        self.layout, self.counters, self.window = layout, counters, window
         self.arrays = arrays = map_arrays(layout, data)
         self.schema = schema_of(layout)
         self.groups = {tuple(group["key"]): tuple(group["shape"]) for group in layout["groups"]}
@@ -55,7 +57,15 @@ class Ring:
         self.size = len(self.prev)
         self.tree = SumTree([array for name, array in arrays.items() if name.startswith("weights.")])
         home: dict[Key, str] = {tuple(entry["key"]): entry["array"] for entry in layout["keys"]}
+        self.records = arrays["records"]
+        self.fields: dict[Key, slice] = {}  # the bytes of a record that hold each small key
         self.columns: Arrays = {key: arrays[name] for key, name in home.items() if name.startswith("step.")}
+        for entry in layout["keys"]:
+            if "offset" in entry:
+                dtype, shape = self.schema[key := tuple(entry["key"])]
+                like = to_numpy(torch.empty(shape, dtype=dtype))
+                self.fields[key] = field = slice(entry["offset"], entry["offset"] + like.nbytes)
+                self.columns[key] = self.records[:, field].view(like.dtype).reshape(self.size, *shape)
         states = {key: arrays[name] for key, name in home.items() if name.startswith("state.")}
         self.states = StatePool(arrays, states) if states else None
         self.stacks = [
@@ -69,6 +79,26 @@ class Ring:
         """The ids of the steps in these slots; at least `head` where a slot holds none."""
         tail = self.counters.tail
         return tail + (slots - tail) % self.size
+
+    def read(self, slots: np.ndarray, take: Callable[[np.ndarray, np.ndarray], np.ndarray]) -> Arrays:
+        """Copies of the keys that are stored with every step. Needs no turn."""
+        records = self.records.take(slots, 0, mode="clip")
+        arrays = {}
+        for key, column in self.columns.items():
+            if field := self.fields.get(key):
+                values = records[..., field].view(f"V{field.stop - field.start}").copy()
+                arrays[key] = values.view(column.dtype).reshape(slots.shape + column.shape[1:])
+            else:
+                arrays[key] = take(column, slots)
+        return arrays
+
+    def written(self) -> dict[str, np.ndarray]:
+        """Views of what a copy needs: the arrays, as far as they have been used."""
+        used = {name: self.counters.head for name in self.arrays if not name.endswith(".users")}
+        for name in {entry["array"] for entry in self.layout["keys"]}:
+            pool = "state" if name.startswith("state.") else name
+            used[name] = self.arrays.get(f"{pool}.cursor", [used[name]])[0]
+        return {name: self.arrays[name][:count] for name, count in used.items()}
 
     def prepare(self, steps: Steps, dropped: int = 0) -> Chunk:
         """Compare and split `steps`, of which at most a ring's worth is kept. Needs no turn."""

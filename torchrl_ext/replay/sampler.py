@@ -82,6 +82,8 @@ class SequenceSampler(Sampler):
         handle's own, so that processes which were seeded alike still draw different windows.
         """
         batch_size, directory = whole("batch_size", batch_size, 1), storage.directory
+        if vars(self.window) != directory.manifest.get("window"):
+            storage.bind(self.window)
         if "ticket" not in directory.local:
             with directory.turn():
                 directory.local["ticket"] = directory.counters.tickets
@@ -89,7 +91,10 @@ class SequenceSampler(Sampler):
         generator = _stock.generator_of(self)
         seed = torch.randint(2**62, (), generator=generator, device=generator.device if generator else "cpu")
         rng = np.random.default_rng((int(seed), directory.local["ticket"]))
-        return partial(_draw, storage, batch_size, self.beta, rng, transfer_to(storage.device))
+        if directory.local.get("batch_size") != batch_size:  # memory is recycled among samples of one size
+            directory.local.update(batch_size=batch_size, spare={})
+        transfer = transfer_to(storage.device, directory.local["spare"])
+        return partial(_draw, storage, batch_size, self.beta, rng, transfer)
 
     def update_priority(self, index: Any, priority: Any, *, storage: SequenceStorage) -> None:
         """Set one priority a window. An update for a window that has been evicted is dropped."""

@@ -54,9 +54,11 @@ class SequenceStorage(Storage):
     ) -> SequenceStorage:
         """A handle on the replay in `path`, or on the copy that a buffer's `dumps` made there."""
         path = Path(path).expanduser()
+        if not (path / COUNTERS).exists() and (path / "storage").is_dir():
+            path /= "storage"
+        device = checked_device(device)
         storage = cls.__new__(cls)
-        directory = Directory(path / "storage" if (path / "storage" / COUNTERS).exists() else path)
-        storage._use(directory, share_frames, checked_device(device))
+        storage._use(Directory(path), share_frames, device)
         return storage
 
     def _use(self, directory: Directory, share_frames: bool, device: torch.device) -> None:
@@ -67,7 +69,8 @@ class SequenceStorage(Storage):
         self.buffer: Any = None  # a buffer that is being built around this storage
         self._ring: Ring | None = None
         with self.locked():  # reports damage now, not at first use
-            pass
+            if directory.opened_alone:
+                directory.counters.audience = 0  # a new run, whose writers wait for its learner
 
     def __getstate__(self) -> tuple[Any, ...]:
         return self.directory, self.share_frames, self.device
@@ -97,22 +100,23 @@ class SequenceStorage(Storage):
             yield self._sound_ring()
 
     def _sound_ring(self) -> Ring | None:
-        counters = self.directory.counters
-        if self._ring is None and counters.formatted:
-            manifest = self.directory.reload()
-            held = counters.head - counters.tail
-            if "layout" not in manifest or counters.tail < 0 or held > self.max_size:
+        directory, counters = self.directory, self.directory.counters
+        if self._ring is None and (counters.formatted or "layout" in directory.manifest):
+            layout = directory.reload().get("layout")
+            in_range = counters.tail >= 0 and counters.head - counters.tail <= self.max_size
+            if counters.formatted != 1 or not in_range or (layout is None and counters.head > counters.tail):
                 raise ValueError(f"{self.path / COUNTERS} is damaged: it does not match the manifest")
-            data = self.directory.map(DATA, manifest["layout"]["bytes"])
-            self._ring = Ring(manifest["layout"], data, counters, Window(**manifest["window"]))
+            if layout is not None:
+                data = directory.map(DATA, layout["bytes"])
+                self._ring = Ring(layout, data, counters, Window(**directory.manifest["window"]))
         if self._ring is not None and counters.dirty:
             self._ring.repair()
         return self._ring
 
     def _format(self, layout: dict[str, Any]) -> Ring:
         self.directory.reserve(layout["bytes"])
-        self.directory.record(layout=layout)
         self.directory.counters.formatted = 1
+        self.directory.record(layout=layout)
         ring = self._sound_ring()
         assert ring is not None
         return ring
@@ -151,7 +155,7 @@ class SequenceStorage(Storage):
         # gathers the windows as it draws them, and they come here with their index.
         if (windows := getattr(index, "__dict__", {}).pop("windows", None)) is not None:
             return windows
-        transfer = transfer_to(self.device)
+        transfer = transfer_to(self.device, {})
         with self.locked() as ring, transfer.underway():
             if ring is None:
                 raise IndexError("The replay is empty")
@@ -190,16 +194,7 @@ class SequenceStorage(Storage):
             header = {name: manifest.get(name) for name in ("format_version", "storage", "window")}
             header["counters"] = {name: getattr(counters, name) for name in _COPIED_COUNTERS}
             header["layout"] = ring and ring.layout
-            arrays = {}
-            for name, array in ring.arrays.items() if ring else ():
-                pool = name if name.startswith("stack.") else "state" if name.startswith("state.") else None
-                if name.endswith((".users", ".cursor")) or name.startswith("weights."):
-                    arrays[name] = array
-                elif pool and not name.endswith((".refs", ".flags")):
-                    arrays[name] = array[: ring.arrays[f"{pool}.cursor"][0]]  # type: ignore[union-attr]
-                else:
-                    arrays[name] = array[: counters.head]
-            yield header, arrays
+            yield header, ring.written() if ring else {}
 
     def _restore(self, header: dict[str, Any], arrays: Mapping[str, np.ndarray]) -> None:
         with self.locked() as ring:
@@ -211,17 +206,18 @@ class SequenceStorage(Storage):
                 if ring is not None and layout != ring.layout:
                     check_schema(schema_of(layout), ring.schema)
                     raise ValueError("The copy lays its keys out differently: load it into a new replay")
-                for name, entry in layout["arrays"].items():
-                    if name not in arrays or list(arrays[name].shape[1:]) != entry["shape"][1:]:
-                        raise ValueError(f"The copy is damaged: array {name} is missing or misshapen")
                 ring = ring or self._format(layout)
+                shapes = {name: array.shape[1:] for name, array in arrays.items()}
+                if shapes != {name: array.shape[1:] for name, array in ring.written().items()}:
+                    raise ValueError("The copy is damaged: its arrays do not match its header")
             # Ids are never reused: move the copy's by whole turns of the ring, past all given out here.
             saved = header["counters"]
             shift = max(-((saved["tail"] - counters.head) // self.max_size), 0) * self.max_size
             counters.dirty = 1
             counters.tail = saved["tail"] + shift
-            for name, array in arrays.items() if ring else ():
-                ring.arrays[name][: len(array)] = array  # type: ignore[union-attr]
+            if ring is not None:
+                for name, array in arrays.items():
+                    ring.arrays[name][: len(array)] = array
             counters.sampled, counters.top_weight = saved["sampled"], saved["top_weight"]
             for name in ("count_from", "filled_from", "head"):
                 setattr(counters, name, saved[name] + shift)

@@ -69,9 +69,9 @@ class Throttle:
     def attend(self, waits: bool) -> None:
         """Count this handle as a reader from now on."""
         directory, level = self.directory, 1 + waits
-        if self.ratio is not None and (role := str(_AUDIENCES[level])) not in directory.local:
+        if self.ratio is not None:
             with directory.turn():
-                if role not in directory.local:
+                if (role := str(_AUDIENCES[level])) not in directory.local:
                     directory.local[role] = directory.join(role)
                 directory.counters.audience = max(directory.counters.audience, level)
 

@@ -45,10 +45,10 @@ def locate(ring: Ring, anchors: np.ndarray) -> Windows:
     window = ring.window
     behind = walk(ring.prev, anchors, window.burn_in + 1)[:, ::-1]
     ahead = walk(ring.next, anchors, window.length + window.bootstrap)
-    if ring.states:  # eviction may have left a front that has no state: begin at the first step with one
+    if ring.states and ring.states.refs[behind[:, 0], 0].min() < 0:
+        # Eviction has left a front without state: begin at the first step that has one.
         skipped = (ring.states.refs[behind, 0] >= 0).argmax(1)
-        if skipped.any():
-            behind = np.take_along_axis(behind, np.maximum(np.arange(behind.shape[1]), skipped[:, None]), 1)
+        behind = np.take_along_axis(behind, np.maximum(np.arange(behind.shape[1]), skipped[:, None]), 1)
     slots = np.empty((len(anchors), window.columns), np.int64)
     slots[:, : window.burn_in], slots[:, window.burn_in :] = behind[:, :-1], ahead
     first = (behind == behind[:, :1]).sum(1) - 1
@@ -59,7 +59,7 @@ def locate(ring: Ring, anchors: np.ndarray) -> Windows:
 def gather(ring: Ring, windows: Windows, transfer: Transfer, share_frames: bool) -> Tensors:
     """Copy windows out of the ring, and pad them."""
     slots = windows.slots
-    arrays = {key: transfer.take(column, slots) for key, column in ring.columns.items()}
+    arrays = ring.read(slots, transfer.take)
     _complete_flags(arrays, slots.shape)
     _pad(arrays, windows, ring.window.burn_in, ring.window.length)
     out = {
@@ -79,10 +79,8 @@ def gather(ring: Ring, windows: Windows, transfer: Transfer, share_frames: bool)
 
 def gather_steps(ring: Ring, slots: np.ndarray, transfer: Transfer) -> Tensors:
     """Single steps as they were written, less their thinned state."""
-    out = {
-        key: transfer.send(transfer.take(column, slots), ring.schema[key][0])
-        for key, column in ring.columns.items()
-    }
+    arrays = ring.read(slots, transfer.take)
+    out = {key: transfer.send(array, ring.schema[key][0]) for key, array in arrays.items()}
     for pool in ring.stacks:
         out |= _stacks(ring, pool, slots, transfer)
     return out
@@ -115,7 +113,7 @@ def _pad(arrays: Arrays, windows: Windows, burn_in: int, length: int) -> None:
     if len(bubbles):
         for key, array in arrays.items():
             if array.size and (is_blank_in_bubble(key) or key == TRAJ_IDS):
-                array.reshape(valid.size, *array.shape[2:])[bubbles] = np.int64(-(key == TRAJ_IDS))
+                array.reshape(valid.size, -1).squeeze()[bubbles] = np.int64(-(key == TRAJ_IDS))
         left, right = first.nonzero()[0], (last < column[-1]).nonzero()[0]
         cut_rows(arrays, (np.concatenate([left, right]), np.concatenate([first[left] - 1, last[right]])))
         for key, array in arrays.items():
