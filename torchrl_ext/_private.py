@@ -2,11 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from tensordict import TensorDict
+from tensordict import TensorDict, TensorDictBase
+from tensordict.nn import TensorDictModule
+from torchrl._utils import seed_generator
+from torchrl.collectors import BaseCollector
+from torchrl.envs import EnvBase, GymWrapper, SerialEnv, Transform
+from torchrl.modules.utils.utils import _compute_missing_env_transforms
+from torchrl.weight_update.utils import _resolve_attr
 
 
 def unchecked_tensordict(
@@ -17,3 +23,81 @@ def unchecked_tensordict(
 ) -> TensorDict:
     """Build one level of a tensordict without validating it, about ten times faster than the constructor."""
     return TensorDict._new_unsafe(entries, batch_size, device, names, False, False, False)
+
+
+def entries(data: TensorDictBase) -> Any:
+    """The (name, value) pairs of one level of a tensordict."""
+    return data._tensordict.items() if type(data) is TensorDict else data.items()
+
+
+def next_seed(seed: int) -> int:
+    """The seed that `EnvBase.set_seed` hands to the following env."""
+    return seed_generator(seed)
+
+
+def resolve(root: Any, path: str) -> Any:
+    """Follow a path such as "env.transform[0].loc"."""
+    return _resolve_attr(root, path)
+
+
+def expose_weight_sync_schemes(collector: BaseCollector, schemes: dict[str, Any] | None) -> None:
+    """Put the schemes where TorchRL's trainers look for them."""
+    collector._weight_sync_schemes = schemes
+
+
+def transforms_needed(env: EnvBase, policy: Any) -> list[Transform]:
+    """The `InitTracker` and the policy's primers, less those that `env` has already."""
+    return _compute_missing_env_transforms(env, policy)
+
+
+def has_hooks(module: torch.nn.Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks)
+
+
+def calls_by_position(module: TensorDictModule) -> bool:
+    """Whether the module's `forward` is `module.module(*inputs)` and nothing else."""
+    return module._kwargs is None and module.method is None and not module.method_kwargs
+
+
+def wrapped_gym_env(env: GymWrapper) -> Any:
+    return env._env
+
+
+def steps_plainly(env: GymWrapper) -> bool:
+    """Whether one step of the wrapper is one step of its env, on numpy actions."""
+    return env.wrapper_frame_skip == 1 and env._convert_actions_to_numpy and not env._is_batched
+
+
+def serial_members(env: SerialEnv) -> list[EnvBase]:
+    if env.is_closed:
+        env.start()
+    return env._envs
+
+
+def step_includes_reset(env: EnvBase, transforms: Sequence[Transform]) -> bool:
+    """Whether `step_and_maybe_reset` does more than `step`, `step_mdp` and `maybe_reset` in a row."""
+    return (
+        env.__dict__.get("_torchrl_native_autoreset", False)
+        or (not transforms and env._post_step_mdp_hooks is not None and not hasattr(env, "base_env"))
+        or any(type(t)._post_step_mdp_hooks is not Transform._post_step_mdp_hooks for t in transforms)
+    )
+
+
+def transform_calls(transform: Transform) -> tuple[Callable[..., TensorDictBase], ...]:
+    """What a `TransformedEnv` calls before a step, after a step and after a reset."""
+    return transform._inv_call, transform._step, transform._reset
+
+
+class SpecsOnly(EnvBase):
+    """An env's specs, repeated along `lead`. It gives transforms a parent while a driver does the stepping."""
+
+    def __init__(self, like: EnvBase, lead: tuple[int, ...]) -> None:
+        shape = torch.Size((*lead, *like.batch_size))
+        super().__init__(batch_size=shape)
+        for name in ("observation", "state", "action", "reward", "done"):
+            setattr(self, f"full_{name}_spec", getattr(like, f"full_{name}_spec").expand(shape).clone())
+
+    def _step(self, *args: Any, **kwargs: Any) -> Any:
+        raise RuntimeError("this env only carries specs; its driver steps the real ones")
+
+    _reset = _set_seed = _step

@@ -1,0 +1,6 @@
+"""Collectors whose batches keep one row per worker."""
+
+from torchrl_ext.collectors.collector import MultiSyncCollector, WaitResetCollector
+from torchrl_ext.collectors.job import WorkerError
+
+__all__ = ["MultiSyncCollector", "WaitResetCollector", "WorkerError"]

@@ -1,0 +1,129 @@
+"""Check a collector's arguments, before any worker starts."""
+
+from __future__ import annotations
+
+import difflib
+import numbers
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch.nn.parameter import is_lazy
+from torchrl.weight_update import (
+    MultiProcessWeightSyncScheme,
+    NoWeightSyncScheme,
+    RayWeightSyncScheme,
+    SharedMemWeightSyncScheme,
+)
+
+from torchrl_ext.collectors.pickling import dumps_on_cpu, weights_holder
+from torchrl_ext.collectors.shelf import named_tensors
+
+# Stock keywords that cannot change the result here.
+_WITHOUT_EFFECT = ("auto_register_policy_transforms", "no_cuda_sync", "trajs_per_write", "use_buffers", "worker_idx")
+# Stock keywords that are accepted only with these values, and what to do instead.
+_REFUSED: dict[str, tuple[tuple[Any, ...], str]] = {
+    "collector_class": ((None,), "workers run this package's own loop; use transforms, hooks or postproc"),
+    "compact_obs": ((None, False), "SequenceReplayBuffer stores next observations once, without loss"),
+    "cudagraph_policy": ((None, False), 'use compile_policy={"mode": "reduce-overhead"}'),
+    "extend_buffer": ((None, True), "rows are always written whole; lower frames_per_batch to write sooner"),
+    "reset_when_done": ((None, True), "an env is always reset when done; mask its done flags with a transform"),
+    "sync": ((None, True), "for asynchronous collection, pass replay_buffer= and call start()"),
+    "weight_recv_schemes": ((None, {}), "call update_policy_weights_() with the weights that you receive"),
+    "weight_updater": ((None,), "call update_policy_weights_(), which also takes worker_ids="),
+}
+_OWN_TRANSPORT = (MultiProcessWeightSyncScheme, RayWeightSyncScheme, SharedMemWeightSyncScheme)
+
+
+def check_other_keywords(keywords: Mapping[str, Any], known: Collection[str]) -> None:
+    for name, value in keywords.items():
+        if name in _REFUSED and value not in _REFUSED[name][0]:
+            raise ValueError(f"{name}={value!r} is not supported: {_REFUSED[name][1]}")
+        if name in ("rejoin", "spares"):
+            raise TypeError(f"{name} is a keyword of WaitResetCollector")
+        if name not in _REFUSED and name not in _WITHOUT_EFFECT:
+            close = difflib.get_close_matches(name, known, 1)
+            raise TypeError(f"unknown keyword {name!r}" + (f"; did you mean {close[0]!r}?" if close else ""))
+
+
+def is_sequence(value: Any) -> bool:
+    return isinstance(value, (list, tuple, range)) or (isinstance(value, (np.ndarray, torch.Tensor)) and value.ndim > 0)
+
+
+def whole(name: str, value: Any, least: int) -> int:
+    """An integer, however it is written: 1e6, or a numpy or torch scalar."""
+    number = value.item() if isinstance(value, (np.ndarray, np.generic, torch.Tensor)) else value
+    if isinstance(number, bool) or not isinstance(number, numbers.Real):
+        raise TypeError(f"{name} must be an integer, got {value!r}")
+    if number % 1 != 0 or number < least:
+        raise ValueError(f"{name} must be an integer of at least {least}, got {value!r}")
+    return int(number)  # type: ignore[call-overload]
+
+
+def limit(name: str, value: Any) -> int | None:
+    """A positive integer, or None where stock TorchRL reads no limit: None, infinity or a negative number."""
+    unlimited = value is None or (isinstance(value, numbers.Real) and not 0 <= float(value) < float("inf"))
+    return None if unlimited else whole(name, value, 0)
+
+
+def fraction(name: str, value: Any) -> float:
+    if not 0 <= float(value) <= 1:
+        raise ValueError(f"{name} must be between 0 and 1, got {value!r}")
+    return float(value)
+
+
+def one_of(name: str, value: Any, allowed: Sequence[Any]) -> Any:
+    if value not in allowed:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, allowed))}; got {value!r}")
+    return value
+
+
+def per_worker(name: str, value: Any, workers: int) -> list[Any]:
+    if not is_sequence(value):
+        return [value] * workers
+    if len(value) != workers:
+        raise ValueError(f"{name} has {len(value)} entries for {workers} workers")
+    return list(value)
+
+
+def callables(name: str, values: Sequence[Any]) -> list[Any]:
+    for value in values:
+        if value is not None and not callable(value):
+            raise TypeError(f"{name} must be callable, got {type(value).__name__}")
+    return list(values)
+
+
+def devices(name: str, value: Any, default: Any, workers: int) -> list[torch.device | None]:
+    chosen = per_worker(name, default if value is None else value, workers)
+    return [None if device is None else torch.device(device) for device in chosen]
+
+
+def pickled_policies(policies: Sequence[Any], sent: bool) -> tuple[list[bytes | None], list[torch.nn.Module | None]]:
+    """Each policy as it is sent to workers, if it is, and the module that holds its weights here."""
+    made: dict[int, tuple[bytes | None, torch.nn.Module | None]] = {id(None): (None, None)}
+    for policy in policies:
+        if id(policy) in made:
+            continue
+        try:
+            holder = weights_holder(policy)
+            made[id(policy)] = dumps_on_cpu((policy, holder)) if sent else None, holder
+        except Exception as error:
+            raise TypeError(f"the policy cannot be pickled ({error}); build it with policy_factory=") from error
+        for name, tensor in named_tensors(holder).items():
+            if is_lazy(tensor):
+                raise ValueError(f"the policy's {name} is not initialised yet; run the policy once first")
+    return [made[id(policy)][0] for policy in policies], [made[id(policy)][1] for policy in policies]
+
+
+def sends_weights(schemes: Mapping[str, Any] | None) -> bool:
+    """Stock schemes that only choose a transport give way to this package's own."""
+    for name, scheme in (schemes or {}).items():
+        if name.split(".")[0] != "policy":
+            raise ValueError(f"weight_sync_schemes[{name!r}] is not supported: change envs with update_envs()")
+        if type(scheme) not in (*_OWN_TRANSPORT, NoWeightSyncScheme):
+            raise ValueError(
+                f"weight_sync_schemes[{name!r}]: {type(scheme).__name__} is not supported; "
+                "leave it out, and call update_policy_weights_()"
+            )
+    return type((schemes or {}).get("policy")) is not NoWeightSyncScheme

@@ -1,0 +1,190 @@
+"""A worker's envs and policy, and the requests that the parent can make of them."""
+
+from __future__ import annotations
+
+import pickle
+import random
+from collections.abc import Callable, Iterator, Mapping
+from copy import deepcopy
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+import torch
+from tensordict import TensorDictBase
+from torch.nn.parameter import is_lazy
+from torchrl.envs import EnvBase
+
+from torchrl_ext._private import resolve
+from torchrl_ext.batch import EPISODE_STEP, TRAJ_IDS
+from torchrl_ext.collectors.drivers.base import Driver
+from torchrl_ext.collectors.drivers.choose import is_env, make_driver
+from torchrl_ext.collectors.job import VERSION_KEYS, Job
+from torchrl_ext.collectors.pickling import import_gym_registry, weights_holder
+from torchrl_ext.collectors.policy import PolicyRunner
+from torchrl_ext.collectors.shelf import Weights, named_tensors
+from torchrl_ext.collectors.step import Step
+
+
+class Host:
+    def __init__(self, job: Job, beat: Callable[[], None]) -> None:
+        self.job, self.envs = job, list[Any]()
+        self.pre_collect_hook, self.post_collect_hook = job.settings.pre_collect_hook, job.settings.post_collect_hook
+        self.hooked = bool(self.pre_collect_hook or self.post_collect_hook)
+        self.cold = True  # every env needs a reset
+        self._beat = beat if job.settings.timeout else None
+        self._seeded = False
+        self._unused_seed: tuple[int, bool] | None = None  # drivers may apply a seed only at the next reset
+
+    def build(self) -> None:
+        job, settings = self.job, self.job.settings
+        self._seed_generators(None)
+        import_gym_registry(job.gym_registry)
+        if job.feed:
+            job.feed.turn = job.serial
+        if settings.init_fn:
+            settings.init_fn()
+        if job.make_policy:
+            self.policy = job.make_policy()
+            self.module = weights_holder(self.policy)
+        else:
+            self.policy, self.module = pickle.loads(job.policy) if job.policy else (None, torch.nn.Module())
+        if job.policy_device is not None:
+            self.module.to(job.policy_device)
+        for _ in range(settings.envs_per_worker):
+            env = deepcopy(job.make_env) if is_env(job.make_env) else job.make_env(**job.env_kwargs)
+            if any(env is other for other in self.envs):
+                raise ValueError("the env factory returned the same env twice; it must build a new one each time")
+            self.envs.append(env.to(job.env_device) if job.env_device and isinstance(env, EnvBase) else env)
+        self.driver = self._make_driver(self.envs)
+        self.step = step = Step(self.driver.specs)
+        self.env_layout = step.layout()
+        for key in (TRAJ_IDS, EPISODE_STEP, *(VERSION_KEYS if settings.track_policy_version else ())):
+            step.add(key, torch.int64)
+        self.driver.attach(step, self._beat)
+        self.act = None
+        if self.policy is not None:
+            device = job.policy_device or next((t.device for t in named_tensors(self.module).values()), None)
+            device = None if device is None or device.type == "cpu" else device
+            options, trust = settings.compile_policy, settings.trust_policy
+            self.act = PolicyRunner(self.policy, step, self.driver.specs, device, options, trust)
+
+    def _make_driver(self, envs: list[Any]) -> Driver:
+        settings = self.job.settings
+        return make_driver(envs, self.policy, settings.max_frames_per_traj, separate=settings.wait_reset)
+
+    def start(self) -> None:
+        self.driver.start()
+        self.cold, self._unused_seed = False, None
+
+    def weight_shapes(self) -> dict[str, tuple[int, ...] | None]:
+        return {name: None if is_lazy(t) else tuple(t.shape) for name, t in named_tensors(self.module).items()}
+
+    def load_weights(self, weights: Weights) -> None:
+        own = named_tensors(self.module)
+        for name, tensor in weights.items():
+            if is_lazy(own[name]):
+                own[name].materialize(tensor.shape)  # type: ignore[attr-defined]
+            own[name].copy_(tensor)
+
+    def close(self) -> None:
+        while self.envs:
+            _close(self.envs.pop())
+
+    def _seed_generators(self, seed: int | None) -> None:
+        python_seed, numpy_seed, torch_seed = np.random.SeedSequence(seed).generate_state(3).tolist()
+        random.seed(python_seed)
+        np.random.seed(numpy_seed)
+        torch.default_generator.manual_seed(torch_seed)
+        if any(device and device.type != "cpu" for device in (self.job.policy_device, self.job.env_device)):
+            torch.manual_seed(torch_seed)
+
+    # Requests.
+
+    def seed(self, seed: int, static: bool) -> int:
+        self._seed_generators(seed)
+        self.cold = self._seeded = True
+        self._unused_seed = seed, static
+        return self.driver.seed(seed, static)
+
+    def update_envs(self, update: Callable[[Any], Any]) -> None:
+        self.cold = True
+        envs = [new if is_env(new := update(env)) else env for env in self.envs]
+        replaced = [(old, new) for old, new in zip(self.envs, envs) if new is not old]
+        driver = self._make_driver(envs)
+        if Step(driver.specs).layout() != self.env_layout or driver.specs.batch_size != self.step.shape:
+            raise ValueError("an updated env must keep the keys, shapes and dtypes of the first")
+        if driver.lags != self.driver.lags or (driver.partial < self.driver.partial and self.job.settings.wait_reset):
+            raise ValueError(f"an updated env must be of the first one's kind ({self.driver.name})")
+        driver.attach(self.step, self._beat)
+        self.envs, self.driver = envs, driver
+        if self._unused_seed:
+            driver.seed(*self._unused_seed)
+        elif self._seeded and replaced:
+            driver.seed(int(np.random.randint(1 << 31)), False)
+        for old, new in replaced:
+            if not any(layer is own for layer in _layers(new) for own in _layers(old)):
+                _close(old)
+
+    def lookup(self, path: str, call: tuple[tuple[Any, ...], Mapping[str, Any]] | None) -> list[Any]:
+        """Read or call "env.…" on each env, or "policy.…"."""
+        found = []
+        for env in self.envs if path.startswith("env") else self.envs[:1]:
+            value = resolve(SimpleNamespace(env=_Attributes(env, self.driver.specs), policy=self.policy), path)
+            found.append(value if call is None else value(*call[0], **call[1]))
+        return found
+
+    def set_hook(self, name: str, hook: Any) -> None:
+        setattr(self, name, hook)
+        self.hooked = bool(self.pre_collect_hook or self.post_collect_hook)
+
+    def state_dict(self, with_weights: bool) -> dict[str, Any]:
+        envs = [_plain(env.state_dict()) if isinstance(env, EnvBase) else {} for env in self.envs]
+        weights = named_tensors(self.module) if with_weights else {}
+        return {"envs": envs, "weights": {name: tensor.detach().cpu() for name, tensor in weights.items()}}
+
+    def load_state_dict(self, envs: list[dict[str, Any]]) -> None:
+        self.cold = True
+        for env, state in zip(self.envs, envs):
+            if state:
+                env.load_state_dict(state, strict=False)
+
+
+class _Attributes:
+    """An env's attributes, through gymnasium's wrappers too, and then the specs that TorchRL would give it."""
+
+    def __init__(self, env: Any, specs: EnvBase) -> None:
+        self._layers = [*_layers(env), specs]
+
+    def __getattr__(self, name: str) -> Any:
+        for layer in self._layers:
+            if hasattr(layer, name):
+                return getattr(layer, name)
+        raise AttributeError(f"{type(self._layers[0]).__name__} has no attribute {name!r}")
+
+    def __reduce__(self) -> Any:
+        return deepcopy, (self._layers[0],)
+
+
+def _layers(env: Any) -> Iterator[Any]:
+    """The env and those that it wraps."""
+    yield env
+    attributes = {**vars(env), **dict(env.named_children())} if isinstance(env, EnvBase) else vars(env)
+    for value in attributes.values():
+        if is_env(value):
+            yield from _layers(value)
+            return
+
+
+def _close(env: Any) -> None:
+    if isinstance(env, EnvBase):
+        env.close(raise_if_closed=False)
+    elif is_env(env):
+        env.close()
+
+
+def _plain(state: Any) -> Any:
+    """A state dict that `torch.load` accepts, less the buffers of the episode in progress (`CatFrames`)."""
+    if isinstance(state, (Mapping, TensorDictBase)):
+        return {key: _plain(value) for key, value in state.items() if "_cat_buffers_" not in str(key)}
+    return state.detach().cpu().clone() if isinstance(state, torch.Tensor) else state

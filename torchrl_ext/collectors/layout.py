@@ -1,0 +1,85 @@
+"""How one step of one env is laid out as a record of bytes."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import torch
+
+from torchrl_ext.batch import Arrays, Key, to_numpy
+
+_ALIGN = 16
+
+
+@dataclass(frozen=True)
+class Field:
+    """One key. A `dtype` of None means non-tensor data, which travels beside the record."""
+
+    key: Key
+    shape: tuple[int, ...]
+    dtype: torch.dtype | None
+
+    @cached_property
+    def private(self) -> bool:
+        """As in TorchRL, a key with a leading underscore reaches the policy but not the batch."""
+        return any(name.startswith("_") for name in self.key)
+
+    @cached_property
+    def numpy_dtype(self) -> np.dtype:
+        return np.dtype(object) if self.dtype is None else to_numpy(torch.empty(0, dtype=self.dtype)).dtype
+
+
+@dataclass(frozen=True)
+class Layout:
+    """A record holds the carried keys, their "next" twins in the same order, and then the rest.
+
+    Moving on to the next step is therefore one copy of `carried_bytes` bytes.
+    """
+
+    fields: tuple[Field, ...]
+    carried: tuple[Key, ...]
+    groups: tuple[tuple[Key, tuple[int, ...]], ...]
+    rewards: tuple[Key, ...]
+
+    @cached_property
+    def dtypes(self) -> dict[Key, torch.dtype | None]:
+        return {field.key: field.dtype for field in self.fields}
+
+    @cached_property
+    def objects(self) -> tuple[Field, ...]:
+        return tuple(field for field in self.fields if field.dtype is None)
+
+    @cached_property
+    def _offsets(self) -> tuple[dict[Field, int], int, int]:
+        tensors = {field.key: field for field in self.fields if field.dtype is not None}
+        now = [tensors.pop(key) for key in self.carried if key in tensors]
+        after = [tensors.pop(("next", *field.key)) for field in now]
+        offsets, ends, end = {}, [], 0
+        for block in (now, after, list(tensors.values())):
+            for field in sorted(block, key=lambda field: -field.numpy_dtype.itemsize):
+                offsets[field] = end
+                end += math.prod(field.shape) * field.numpy_dtype.itemsize
+            end += -end % _ALIGN
+            ends.append(end)
+        return offsets, ends[0], end
+
+    @property
+    def carried_bytes(self) -> int:
+        return self._offsets[1]
+
+    @property
+    def record_bytes(self) -> int:
+        return self._offsets[2]
+
+    def views(self, records: np.ndarray) -> Arrays:
+        """Each tensor key as a view of contiguous uint8 `records` of shape `[..., record_bytes]`."""
+        out = {}
+        for field, offset in self._offsets[0].items():
+            dtype, shape = field.numpy_dtype, field.shape
+            inner = [dtype.itemsize * math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
+            strides = (*records.strides[:-1], *inner)
+            out[field.key] = np.ndarray((*records.shape[:-1], *shape), dtype, records.data, offset, strides)
+        return out

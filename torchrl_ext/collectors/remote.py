@@ -1,0 +1,185 @@
+"""The methods of a collector that reach into its workers: envs, policies, seeds, weights and checkpoints."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+from torchrl_ext._private import resolve
+from torchrl_ext.collectors import arguments as check
+from torchrl_ext.collectors import panel as p
+from torchrl_ext.collectors.crew import Crew
+from torchrl_ext.collectors.job import Request
+from torchrl_ext.collectors.weights import Publisher
+
+
+class WorkerAccess:
+    """Except for weight updates, these wait for the steps and resets that are in progress."""
+
+    num_workers: int
+    _crew: Crew
+    _publisher: Publisher
+    _sends_weights: bool
+    _batches: int
+    _using_crew: Callable[[], AbstractContextManager[Any]]
+    _check_running: Callable[[], None]
+
+    def set_seed(self, seed: int, static_seed: bool = False) -> int:
+        """Seed every env and each worker's generators, and start new episodes. Returns the next unused seed."""
+        seed = check.whole("seed", seed, 0)
+        with self._using_crew():
+            self._crew.seed = seed
+            for place in self._crew.places():
+                seed = self._crew.ask({place: Request("seed", (seed, static_seed))})[place]
+        return seed
+
+    def reset(self, reset_idx: Sequence[bool] | None = None) -> None:
+        """Start new episodes in all workers, or in those where `reset_idx` is True."""
+        chosen = check.per_worker("reset_idx", True if reset_idx is None else reset_idx, self.num_workers)
+        with self._using_crew():
+            self._crew.abandon_episodes(i for i, wanted in enumerate(chosen) if wanted)
+
+    def update_envs(self, update: Callable[[Any], Any] | Sequence[Callable[[Any], Any] | None]) -> None:
+        """Apply `update`, or one per worker, to each env that the factory built, and start new episodes.
+
+        Spares get it too, and so do workers that are restarted later. If it returns an env, that one takes
+        the old one's place; it must have the same keys and shapes. None leaves a worker as it is.
+        """
+        updates = check.callables("update", check.per_worker("update", update, self.num_workers))
+        with self._using_crew():
+            places = [place for place in self._crew.places() if updates[place[0]]]
+            self._crew.ask({place: Request("update_envs", (updates[place[0]],)) for place in places}, remember=True)
+
+    def call_env(self, name: str, *args: Any, **kwargs: Any) -> list[Any]:
+        """Call a method of every env, spares included. Results come as from `get_distant_attr`."""
+        return self.map_fn(f"env.{name}", [args] * self.num_workers, [kwargs] * self.num_workers)
+
+    def map_fn(
+        self,
+        method_name: str,
+        list_of_args: Sequence[Sequence[Any]] | None = None,
+        list_of_kwargs: Sequence[Mapping[str, Any]] | None = None,
+    ) -> list[Any]:
+        """Call "env.method" or "policy.method" in each worker, with that worker's arguments."""
+        args = check.per_worker("list_of_args", list_of_args or [()] * self.num_workers, self.num_workers)
+        kwargs = check.per_worker("list_of_kwargs", list_of_kwargs or {}, self.num_workers)
+        return self._lookup(method_name, list(zip(args, kwargs)))
+
+    def get_distant_attr(self, attr: str) -> list[Any]:
+        """Read "env.name" or "policy.name" in worker order; a list per worker if it has several envs."""
+        return self._lookup(attr, None)
+
+    def _lookup(self, path: str, calls: Sequence[Any] | None) -> list[Any]:
+        if path.split(".")[0].split("[")[0] not in ("env", "policy"):
+            raise AttributeError(f"a worker has only 'env' and 'policy'; cannot look up {path!r}")
+        with self._using_crew():
+            places = self._crew.places(spares=calls is not None)
+            found = self._crew.ask({at: Request("lookup", (path, calls and calls[at[0]])) for at in places})
+        return [own if len(own) > 1 else own[0] for own in (found[i, 0] for i in range(self.num_workers))]
+
+    def getattr_env(self, attr: str) -> Any:
+        """An attribute of the first worker's first env, as TorchRL's trainers expect."""
+        return self._first(f"env.{attr}")
+
+    def getattr_policy(self, attr: str) -> Any:
+        return self._first(f"policy.{attr}")
+
+    def _first(self, path: str) -> Any:
+        with self._using_crew():
+            return self._crew.ask({(0, 0): Request("lookup", (path, None))})[0, 0][0]
+
+    def update_policy_weights_(
+        self,
+        policy_or_weights: Any = None,
+        *,
+        weights: Any = None,
+        policy: Any = None,
+        worker_ids: int | Sequence[int] | None = None,
+        model_id: str | None = None,
+        weights_dict: Mapping[str, Any] | None = None,
+    ) -> None:
+        """Send weights, which each worker takes whole before its next policy call. Waits for none of them.
+
+        Without weights, workers get those of `policy` and go on following it. A module, a tensordict, a state
+        dict or `{worker: weights}` reaches the chosen workers only, and stays until they get others.
+        """
+        self._check_running()
+        given = [value for value in (policy_or_weights, weights, policy, weights_dict) if value is not None]
+        if len(given) > 1:
+            raise ValueError("pass the weights in one way only")
+        workers = self._workers(worker_ids)
+        if not self._sends_weights:
+            return
+        for name, value in (weights_dict or {model_id or "policy": given[0] if given else None}).items():
+            prefix = self._prefix(name)
+            if value is None:
+                self._publisher.follow(workers)
+            elif type(value) is dict and value and not any(isinstance(key, str) for key in value):
+                each = [(self._workers(worker), own) for worker, own in value.items()]
+                self._publisher.send([update for update in each if update[0][0] in workers], prefix)
+            else:
+                self._publisher.send([(workers, value)], prefix)
+
+    def _workers(self, ids: Any) -> list[int]:
+        if ids is None:
+            return list(range(self.num_workers))
+        workers = sorted({check.whole("worker_ids", i, 0) for i in (ids if check.is_sequence(ids) else [ids])})
+        if workers and workers[-1] >= self.num_workers:
+            raise ValueError(f"there is no worker {workers[-1]}; the collector has {self.num_workers}")
+        return workers
+
+    def _prefix(self, model_id: str) -> str:
+        """The dotted name of the part of the policy that a path such as "policy.module[0]" means."""
+        source = self._publisher.holdings[0].source
+        if model_id == "policy":
+            return ""
+        if not model_id.startswith("policy.") or source is None:
+            raise KeyError(f"model_id {model_id!r} is not a part of `policy`; change envs with update_envs()")
+        part = resolve(source, model_id.removeprefix("policy."))
+        return next(f"{name}." for name, module in source.named_modules() if module is part)
+
+    @property
+    def policy_version(self) -> int:
+        """The highest version sent to any worker."""
+        return max(self.worker_policy_versions().values())
+
+    def get_policy_version(self) -> int:
+        return self.policy_version
+
+    def worker_policy_versions(self) -> dict[int, int]:
+        return {i: holding.version for i, holding in enumerate(self._publisher.holdings)}
+
+    def state_dict(self) -> dict[str, Any]:
+        """Frame counts, weights, trajectory numbers and transform state. Episodes in progress are not saved."""
+        crew, holdings = self._crew, self._publisher.holdings
+        with self._using_crew():
+            states = crew.ask({at: Request("state_dict", (holdings[at[0]].source is None,)) for at in crew.places()})
+            own = {i: states[i, 0]["weights"] for i, holding in enumerate(holdings) if holding.source is None}
+            state: dict[str, Any] = {"iter": self._batches - 1}
+            for seat, weights in zip(crew.seats, self._publisher.state_dict(own)):
+                state[f"worker{seat.index}"] = {
+                    "frames": seat.delivered(),
+                    "episodes": max(link.words[p.FIRST_EPISODE] + link.words[p.STARTED] for link in seat.links),
+                    "envs": [states[seat.index, copy]["envs"] for copy in range(len(seat.links))],
+                    **weights,
+                }
+            state["frames"] = sum(state[f"worker{i}"]["frames"] for i in range(self.num_workers))
+        return state
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Go on from a `state_dict`, with new episodes. The saved weights are loaded into `policy` too."""
+        crew = self._crew
+        states = [state_dict[name] for name in map("worker{}".format, range(len(state_dict))) if name in state_dict]
+        shape = len(crew.seats[0].links), crew.settings.envs_per_worker
+        if len(states) != self.num_workers or (len(states[0]["envs"]), len(states[0]["envs"][0])) != shape:
+            raise ValueError("this state comes from a collector with other numbers of workers, envs or spares")
+        with self._using_crew():
+            self._publisher.load_state_dict(states)
+            for seat, state in zip(crew.seats, states):
+                seat.tally.frames = state["frames"]
+                for link in seat.links:
+                    link.words[p.FIRST_EPISODE] = max(link.words[p.FIRST_EPISODE], state["episodes"])
+            loads = {(i, copy): Request("load_state_dict", (states[i]["envs"][copy],)) for i, copy in crew.places()}
+            crew.ask(loads, remember=True)
+            self._batches = state_dict["iter"] + 1

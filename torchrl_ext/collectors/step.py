@@ -1,0 +1,170 @@
+"""The step in progress: the arrays through which a worker's policy and envs talk."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import torch
+from tensordict import NonTensorData, NonTensorStack, TensorDict, TensorDictBase, is_tensor_collection
+from tensordict.utils import is_non_tensor
+from torchrl.envs import EnvBase
+
+from torchrl_ext._private import entries
+from torchrl_ext.batch import DONE_NAMES, Arrays, Key, as_key, nest, to_numpy, to_torch
+from torchrl_ext.collectors.layout import Field, Layout
+
+_RANK = {"b": 0, "i": 0, "u": 0, "f": 1, "c": 2}
+
+
+def leaves(data: TensorDictBase, prefix: Key = (), groups: dict[Key, Any] | None = None) -> dict[Key, Any]:
+    """The tensors and non-tensor entries of `data` by key path. Batch sizes of its levels go into `groups`."""
+    out = {}
+    for name, value in entries(data):
+        key = (*prefix, name)
+        if type(value) is torch.Tensor or not is_tensor_collection(value) or is_non_tensor(value):
+            out[key] = value
+            continue
+        out.update(leaves(value, key, groups))
+        if groups is not None:
+            groups[key] = value.batch_size
+    return out
+
+
+def to_leaf(array: np.ndarray, dtype: torch.dtype | None) -> Any:
+    """A tensor that shares the array's memory or, for a `dtype` of None, a non-tensor entry."""
+    if dtype is not None:
+        return to_torch(array, dtype)
+    if array.ndim == 0:
+        return NonTensorData(array[()])
+    return NonTensorStack(*(to_leaf(array[i, ...], None) for i in range(len(array))))
+
+
+def _to_objects(value: Any) -> np.ndarray:
+    array = np.empty(value.batch_size, object)
+    for index in np.ndindex(array.shape):
+        array[index] = (value[index] if index else value).data
+    return array
+
+
+class Step:
+    """One step of a group of envs, as an array of shape `[*envs, ...]` per key.
+
+    Keys start from the env's specs. The first reset, policy call and step may add more; `seal` then packs
+    them into one record per env. Whatever comes in is checked and copied, and whatever goes out is a copy.
+    An `at` argument selects envs: `...` for all, `(i, ...)` for one member of a group, or a mask.
+    """
+
+    def __init__(self, env: EnvBase) -> None:
+        self.shape = tuple(env.batch_size)
+        self.size = env.batch_size.numel()
+        self.arrays: Arrays = {}
+        self.dtypes: dict[Key, torch.dtype | None] = {}
+        self.groups: dict[Key, tuple[int, ...]] = {}
+        self.sealed = False
+        try:
+            self.write(env.fake_tensordict())
+        except RuntimeError as error:
+            raise ValueError(
+                "the env's specs do not give one tensor of fixed shape per key; pad dynamic shapes, "
+                "and put unlike agents in groups of their own"
+            ) from error
+        self.actions = [as_key(key) for key in env.action_keys]
+        self.rewards = [("next", *as_key(key)) for key in env.reward_keys]
+        self.state = {as_key(key) for key in env.full_state_spec.keys(True, True)}
+        self.observed = [as_key(key) for key in env.full_observation_spec.keys(True, True)]
+        self.observed += [as_key(key) for key in env.done_keys]
+        self.outputs = list(self.actions)  # what the policy writes
+        if ("done",) not in self.arrays:
+            for name in DONE_NAMES:
+                self.add((name,), torch.bool, (1,))
+                self.add(("next", name), torch.bool, (1,))
+
+    def add(self, key: Key, dtype: torch.dtype | None, shape: Iterable[int] = ()) -> None:
+        if self.sealed:
+            raise ValueError(f"key {key} was not there in the first step; every step must have the same keys")
+        field = Field(key, tuple(shape), dtype)
+        self.arrays[key] = np.zeros((*self.shape, *field.shape), field.numpy_dtype)
+        self.dtypes[key] = dtype
+
+    def layout(self) -> Layout:
+        fields = {
+            key: Field(key, self.arrays[key].shape[len(self.shape) :], self.dtypes[key]) for key in sorted(self.arrays)
+        }
+        carried = [
+            key
+            for key, field in fields.items()
+            if (key in self.observed or (("next", *key) in self.rewards and key in self.state))
+            and fields.get(("next", *key)) == Field(("next", *key), field.shape, field.dtype)
+        ]
+        groups = tuple(sorted(self.groups.items()))
+        return Layout(tuple(fields.values()), tuple(carried), groups, tuple(self.rewards))
+
+    def seal(self) -> Layout:
+        """Fix the keys, and move the arrays into `records`, of shape `[size, record_bytes]`."""
+        layout = self.layout()
+        records = np.zeros((*self.shape, layout.record_bytes), np.uint8)
+        for key, view in layout.views(records).items():
+            view[...] = self.arrays[key]
+            self.arrays[key] = view
+        self.records = records.reshape(self.size, -1)
+        self._now = self.records[:, : layout.carried_bytes]
+        self._next = self.records[:, layout.carried_bytes : 2 * layout.carried_bytes]
+        self._carried_objects = [key for key in layout.carried if self.dtypes[key] is None]
+        self.sealed = True
+        return layout
+
+    def carry(self, at: Any = ...) -> None:
+        """Make the next observation the current one."""
+        self._now[at] = self._next[at]
+        for key in self._carried_objects:
+            self.arrays[key][at] = self.arrays[("next", *key)][at]
+
+    def copies(self, keys: Iterable[Key], at: Any = ...) -> dict[Key, Any]:
+        return {key: to_leaf(self.arrays[key][at].copy(), self.dtypes[key]) for key in keys}
+
+    def tensordict(self, values: dict[Key, Any], at: Any = ...) -> TensorDict:
+        return nest(values, self._shape(at), self.groups, timed=False)
+
+    def write(self, data: TensorDictBase, prefix: Key = (), at: Any = ...) -> None:
+        for key, value in self.leaves(data, prefix).items():
+            self.set(key, value, at)
+
+    def leaves(self, data: TensorDictBase, prefix: Key = ()) -> dict[Key, Any]:
+        """Like `leaves`, and notes the batch dimensions of nested groups."""
+        if self.sealed:
+            return leaves(data, prefix)
+        sizes: dict[Key, Any] = {}
+        out = leaves(data, prefix, sizes)
+        self.groups.update({key: tuple(size[data.ndim :]) for key, size in sizes.items() if size[data.ndim :]})
+        return out
+
+    def set(self, key: Key, value: Any, at: Any = ...) -> None:
+        """Store a tensor or a non-tensor entry."""
+        dtype = value.dtype if isinstance(value, torch.Tensor) else None
+        if key not in self.dtypes:
+            if key[-1] in ("_reset", "_step"):
+                return
+            self.add(key, dtype, value.shape[len(self._shape(at)) :])
+        expected = self.dtypes[key]
+        if dtype is not expected:
+            if dtype is None or expected is None or dtype.is_floating_point > expected.is_floating_point:
+                raise TypeError(f"key {key}: expected {expected or 'non-tensor data'}, got {dtype or value}")
+            value = value.to(expected)
+        self.put(key, _to_objects(value) if dtype is None else to_numpy(value), at)
+
+    def put(self, key: Key, value: np.ndarray, at: Any = ...) -> None:
+        """Store an array, without broadcasting or rounding."""
+        target = self.arrays[key]
+        shape = target.shape if at is ... else target[at].shape
+        if value.shape != shape:
+            raise ValueError(f"key {key}: expected shape {shape}, got {value.shape}")
+        if value.dtype != target.dtype and _RANK.get(value.dtype.kind, 3) > _RANK[target.dtype.kind]:
+            raise TypeError(f"key {key}: expected {target.dtype}, got {value.dtype}")
+        target[at] = value
+
+    def _shape(self, at: Any) -> tuple[int, ...]:
+        if at is ...:
+            return self.shape
+        return self.shape[1:] if type(at) is tuple else (int(np.count_nonzero(at)),)

@@ -1,0 +1,358 @@
+"""The worker loop, the same for both collectors and every back end."""
+
+from __future__ import annotations
+
+import math
+import traceback
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from time import monotonic_ns
+from typing import Any, Literal, Protocol
+
+import cloudpickle
+import numpy as np
+import torch
+from torchrl.envs import set_exploration_type
+
+from torchrl_ext.batch import DONE, EPISODE_STEP, TRAJ_IDS
+from torchrl_ext.collectors import panel as p
+from torchrl_ext.collectors.block import Block, Row, gather
+from torchrl_ext.collectors.drivers.base import Mask
+from torchrl_ext.collectors.host import Host
+from torchrl_ext.collectors.job import (
+    RESET_GRACE_NS,
+    VERSION_KEYS,
+    Example,
+    Failure,
+    Hello,
+    Job,
+    Reply,
+    Request,
+    Sealed,
+)
+from torchrl_ext.collectors.panel import CALLS, LIMIT, MODE, PRODUCED, RANDOM, RESETS, SLACK, STAMP, TURN, TURNS
+from torchrl_ext.collectors.ring import Ring, Span
+from torchrl_ext.collectors.shelf import Weights
+
+_INSTANT_RESET_NS = 1_000_000  # too quick to be worth putting off until the rest of the group has finished
+_THROTTLE_WAIT_S = 0.05
+
+
+class Port(Protocol):
+    """The worker's end of a back end."""
+
+    panel: p.Panel
+
+    def ring_bell(self) -> None:
+        """Make the parent look at the panel."""
+
+    def sleep(self) -> None:
+        """Wait until the parent has changed the panel."""
+
+    def send(self, message: Any) -> None: ...
+
+    def receive(self) -> bytes:
+        """The pickled request that CALLS announced."""
+
+    def weights(self) -> AbstractContextManager[Weights]:
+        """The weights that the panel names. Neither changes inside the block."""
+
+
+class Worker:
+    """`advance` does one piece of work: a step, a reset, a request or a write to the replay."""
+
+    def __init__(self, job: Job, port: Port) -> None:
+        self.job, self.port, self.panel, self.words = job, port, port.panel, port.panel.words
+        self.host = Host(job, self._beat)
+        self.closing = False
+        self.ring: Ring | None = None
+        self._ended: Mask | None = None  # envs that wait for their reset
+        self._owes_turn = self._must_save = False
+        self._answered = self._stamp = self._grant = self._resets = self._reset_ns = 0
+
+    @contextmanager
+    def modes(self) -> Iterator[None]:
+        with torch.no_grad(), set_exploration_type(self.job.settings.exploration_type):
+            yield
+
+    def build(self) -> None:
+        host, settings = self.host, self.job.settings
+        host.build()
+        for request in self.job.history:
+            getattr(host, request.method)(*request.args)
+        self.step, driver = host.step, host.driver
+        self.length = math.ceil(self.job.frames / self.step.size)
+        self._lags = driver.lags
+        self._lanes = self.step.size if driver.lags or (settings.wait_reset and driver.partial) else 1
+        if self._lanes > p.MAX_LANES:
+            raise ValueError(f"{self._lanes} envs that reset apart are too many; the limit is {p.MAX_LANES}")
+        self._apart = self._lanes > 1 or driver.lags
+        self.panel.use_lanes(self._lanes)
+        self._hooked = self.panel.produced.copy()
+        self._bind()
+        self._returns = [np.zeros(reward.shape) for reward in self._rewards]
+        if settings.preempted:
+            self._send_example(from_specs=True)
+        shapes = host.weight_shapes()
+        hello = Hello(self.step.shape, self.length, self._lanes, driver.lags, driver.name, host.env_layout, shapes)
+        self.panel.enter(p.IDLE)
+        self.port.send(hello)
+
+    def _bind(self) -> None:
+        step = self.step
+        flat = {key: a.reshape(step.size, *a.shape[len(step.shape) :]) for key, a in step.arrays.items()}
+        self._done, self._traj_ids, self._episode_step = flat[DONE], flat[TRAJ_IDS], flat[EPISODE_STEP]
+        self._rewards = [flat[key] for key in step.rewards]
+        self._one = np.ones(step.size, np.int64)
+
+    def advance(self) -> bool:
+        """False if there was nothing to do."""
+        words = self.words
+        active = self._active()  # first: the parent writes the limit last, so what follows is up to date
+        if words[CALLS] != self._answered:
+            self._answer()
+        elif words[RESETS] != self._resets:
+            self._resets = words[RESETS]
+            self.host.cold |= bool(self._episode_step.any()) or self._ended is not None
+        elif active is not False:
+            self._step(active)
+        else:
+            return self._rest()
+        return True
+
+    def _active(self) -> Mask | Literal[False] | None:
+        """The envs to step now: a mask, None for all, or False."""
+        words, ended = self.words, self._ended
+        if self.host.cold or self._must_save or words[TURN] != words[TURNS]:
+            return False
+        if not self._apart:
+            return None if ended is None and not self._owes_turn and words[PRODUCED] < words[LIMIT] else False
+        active = self.panel.produced < self.panel.limit
+        if self._lags:
+            return (None if ended is None else ~ended) if active.all() and not self._owes_turn else False
+        if ended is not None:
+            quick = self._reset_ns < _INSTANT_RESET_NS and not self._owes_turn
+            if quick or words[p.GRANT] != self._grant:
+                return False
+            active &= ~ended
+        count = 0 if self._owes_turn and ended is None else np.count_nonzero(active)
+        return False if count == 0 else None if count == len(active) else active
+
+    def _step(self, active: Mask | None) -> None:
+        host, step, words, panel = self.host, self.step, self.words, self.panel
+        at: Any = ... if active is None else active
+        panel.enter(p.POLICY)
+        if words[STAMP] != self._stamp:
+            self._load_weights()
+        if host.pre_collect_hook and (self._hooked == panel.produced).all():
+            host.pre_collect_hook()
+        if host.act and (active is None or active.any()):
+            host.act(at)
+        if words[RANDOM] or not host.act:
+            for key, action in host.driver.random_actions().items():
+                step.set(key, action[at].reshape(step.arrays[key][at].shape), at)
+        if self.ring is None and self.job.settings.preempted:
+            self._send_example(from_specs=False)
+
+        panel.enter(p.STEP)
+        host.driver.step(active)
+        self._store(active)
+
+        for total, reward in zip(self._returns, self._rewards):
+            if active is None:
+                total += reward
+            else:
+                total[active] += reward[active]
+        self._episode_step += self._one if active is None else active
+        step.carry(at)
+        host.driver.carry()
+        if self._lags and self._ended is not None:
+            self._reset()
+        if np.count_nonzero(self._done):
+            self._end_episodes(active)
+
+    def _store(self, active: Mask | None) -> None:
+        """Put the step in the ring, publish it, and tell the parent if the row needs nothing more."""
+        ring, words, panel = self.ring or self._seal(), self.words, self.panel
+        if self._apart:
+            envs = np.arange(self._lanes) if active is None else active.nonzero()[0]
+            ring.store(self.step, panel.produced[envs], envs)
+            produced: Any = panel.produced + (1 if active is None else active)
+            left = (panel.limit - produced).min() if self._lags else (panel.limit - produced).max()
+        else:
+            produced = words[PRODUCED] + 1
+            ring.store(self.step, produced - 1)
+            left = words[LIMIT] - produced
+        if self.host.hooked and (left <= 0 or (produced - self._hooked).max() >= self.length):
+            self._end_rollout(np.atleast_1d(produced))
+        if self._apart:
+            panel.produced[:] = produced
+        else:
+            words[PRODUCED] = produced
+        if words[MODE] != p.RELAYED:
+            unsaved = (produced - panel.saved).max() if self._apart else produced - words[p.SAVED]
+            self._must_save = unsaved >= self.length
+        elif left <= 0 or left == words[SLACK]:
+            self.port.ring_bell()
+
+    def _seal(self) -> Ring:
+        layout = self.step.seal()
+        self._bind()
+        self.ring = Ring(self.panel, layout, self.step.size, self.length)
+        self.port.send(Sealed(layout))
+        return self.ring
+
+    def _end_episodes(self, active: Mask | None) -> None:
+        ended = self._done.reshape(self.step.size, -1).any(1)
+        if active is not None:
+            ended &= active
+        finished = ended.nonzero()[0].tolist()
+        for i in finished:
+            self.panel.log_return(sum(total[i].sum() for total in self._returns))
+        if finished:
+            self._ended = ended if self._ended is None else self._ended | ended
+            self._owes_turn, self._grant = self.job.settings.one_episode, self.words[p.GRANT]
+
+    def _rest(self) -> bool:
+        """No env can step: save, hand the row over, reset, or go idle."""
+        words, panel = self.words, self.panel
+        resets = words[p.AWAKE] and (self.host.cold or (self._ended is not None and not self._lags))
+        unsaved = words[MODE] != p.RELAYED and (panel.produced > panel.saved).any()
+        urgent = self._must_save or self._owes_turn or not resets or self._reset_ns > RESET_GRACE_NS
+        if unsaved and urgent and words[MODE] == p.DIRECT:
+            self.save(_THROTTLE_WAIT_S)
+        elif self._owes_turn and not unsaved:
+            self._owes_turn = False
+            words[p.READY] = self._lags
+            words[TURNS] += 1
+            self.port.ring_bell()
+        elif resets:
+            self._reset()
+        else:
+            if self.host.hooked and (panel.produced > self._hooked).any():
+                self._end_rollout(panel.produced.copy())
+            if words[p.PHASE] != p.IDLE:
+                panel.enter(p.IDLE)
+            return False
+        return True
+
+    def _reset(self) -> None:
+        host, words, job = self.host, self.words, self.job
+        self.panel.enter(p.RESET)
+        if host.cold or self._ended is None:
+            words[p.READY] = False
+            host.start()
+            begun: Any = range(self.step.size)
+        else:
+            host.driver.reset(self._ended)
+            begun = self._ended.nonzero()[0].tolist()
+        for i in begun:
+            self._traj_ids[i] = (words[p.FIRST_EPISODE] + words[p.STARTED]) * job.processes + job.serial
+            self._episode_step[i] = 0
+            words[p.STARTED] += 1
+            for total in self._returns:
+                total[i] = 0
+        self._ended = None
+        self._reset_ns = self.panel.enter(p.IDLE)
+        if not words[p.READY]:
+            words[p.READY] = True
+            self.port.ring_bell()
+
+    def save(self, patience: float | None) -> None:
+        """Write the unsaved steps to the replay, if its throttle allows that within `patience` seconds."""
+        feed, panel = self.job.feed, self.panel
+        assert feed
+        if patience is not None and not feed.wait_to_write(0):
+            panel.enter(p.IDLE)
+            if not feed.wait_to_write(patience):
+                return
+        panel.enter(p.WRITE)  # before looking at MODE: `pause` sets that first, and then looks at the phase
+        if self.words[MODE] == p.DIRECT:
+            feed.write(self._block(panel.saved, panel.produced))
+            panel.saved[:] = panel.produced
+            self._must_save = False
+            if (panel.saved >= panel.limit).any():
+                self.port.ring_bell()
+        panel.enter(p.IDLE)
+
+    def _block(self, start: np.ndarray, stop: np.ndarray) -> Block:
+        assert self.ring
+        span = Span(self.ring, start, stop)
+        filler = span.last() if self._apart else None
+        row = Row(self.job.worker, self.ring.layout, self.step.shape, [span], filler)
+        return gather([row], int((stop - start).max()), stacked=False)
+
+    def _end_rollout(self, produced: np.ndarray) -> None:
+        if self.host.post_collect_hook:
+            block = self._block(np.maximum(self._hooked, produced - self.length), produced)
+            self.host.post_collect_hook((block.pad() if self._apart else block).tensordict())
+        self._hooked = produced
+
+    def _load_weights(self) -> None:
+        with self.port.weights() as weights:
+            self._stamp, version = self.words[STAMP], self.words[p.VERSION]
+            self.host.load_weights(weights)
+        for key in VERSION_KEYS if self.job.settings.track_policy_version else ():
+            self.step.arrays[key][...] = version
+
+    def _send_example(self, from_specs: bool) -> None:
+        step = self.step
+        if from_specs:
+            step.write(self.host.driver.specs.full_observation_spec.rand())
+            for key, action in self.host.driver.random_actions().items():
+                step.set(key, action)
+        layout = step.layout()
+        arrays = {f.key: step.arrays[f.key].reshape(step.size, *f.shape).copy() for f in layout.fields}
+        arrays.update({("next", *key): arrays[key] for key in layout.carried})
+        self.port.send(Example(layout, arrays, not from_specs or not self.host.act))
+
+    def _answer(self) -> None:
+        self._answered += 1
+        self.panel.enter(p.CALL)
+        answer: Any
+        try:
+            request: Request = cloudpickle.loads(self.port.receive())
+            if request.method == "close":
+                self.closing = True
+                return
+            if self.words[STAMP] != self._stamp:
+                self._load_weights()
+            answer = Reply(cloudpickle.dumps(getattr(self.host, request.method)(*request.args)))
+        except Exception as error:
+            answer = describe(error, self.panel, fatal=False)
+        self.panel.enter(p.IDLE)
+        self.port.send(answer)
+
+    def _beat(self) -> None:
+        self.words[p.BEAT] = monotonic_ns()
+
+    def close(self) -> None:
+        if self.closing and self.words[MODE] == p.DIRECT and (self.panel.produced > self.panel.saved).any():
+            self.save(None)
+        self.panel.enter(p.CLOSE)
+        self.host.close()
+
+
+def describe(error: BaseException, panel: p.Panel, fatal: bool = True) -> Failure:
+    summary = traceback.format_exception_only(error)[0].strip()
+    return Failure(p.PHASES[panel.words[p.PHASE]], summary, "".join(traceback.format_exception(error)), fatal)
+
+
+def serve(pickled_job: bytes, port: Port) -> None:
+    """Run a worker in this thread until it is closed or fails."""
+    worker = None
+    try:
+        job: Job = cloudpickle.loads(pickled_job)
+        torch.set_num_threads(job.settings.threads)
+        torch.set_default_dtype(job.settings.default_dtype)
+        worker = Worker(job, port)
+        with worker.modes():
+            worker.build()
+            while not worker.closing:
+                if not worker.advance():
+                    port.sleep()
+    except BaseException as error:
+        port.send(describe(error, port.panel))
+    finally:
+        if worker:
+            worker.close()
