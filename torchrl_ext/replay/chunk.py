@@ -225,7 +225,8 @@ class Runs:
             parts = [name[at] for name in names] + [as_bytes(arrays[side + key][at]) for key in witnesses]
             if clock is not None:
                 parts.append(as_bytes(clock[at] + ticks))
-            return [hash(row.tobytes()) for row in np.concatenate(parts, 1)]
+            rows = np.ascontiguousarray(np.concatenate(parts, 1))
+            return list(map(hash, rows.view(f"V{rows.shape[1]}")[:, 0].tolist()))
 
         # A run continues an earlier one if the signature of its start is that of the other's end.
         self.seeking: dict[int, int] = {}
@@ -246,7 +247,7 @@ class OpenEnds:
 
     def claim(self, runs: Runs) -> tuple[np.ndarray, np.ndarray]:
         """For each run, the id of the step that it alone can continue or -1, and the position it takes up."""
-        before, position = np.full(len(runs.starts), -1), np.zeros(len(runs.starts), np.int64)
+        before, position = [-1] * len(runs.starts), [0] * len(runs.starts)
         claims = Counter(runs.seeking.values())
         for run, signature in runs.seeking.items():
             last, at, unique = self._ends.get(signature, (-1, 0, False))
@@ -255,7 +256,7 @@ class OpenEnds:
                 before[run], position[run] = last, at + 1
             elif unique:
                 self._ends[signature] = (last, at, False)
-        return before, position
+        return np.array(before), np.array(position)
 
     def offer(self, runs: Runs, first_id: int, positions: np.ndarray, tail: int) -> None:
         """Remember the ends of runs that were just written, and forget those that have left the ring."""

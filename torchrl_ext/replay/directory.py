@@ -163,8 +163,10 @@ class Directory:
             if (found := os.fstat(file.fileno()).st_size) != size:
                 raise ValueError(f"{self.path / name} is truncated or damaged: {found} bytes, not {size}")
             mapped = mmap.mmap(file.fileno(), size)
-        with suppress(OSError):  # only advice, which a kernel without huge pages refuses
-            mapped.madvise(mmap.MADV_HUGEPAGE)
+        # Huge pages save most page faults, but would waste reads on a file that memory cannot cache.
+        if size < os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE // 2:
+            with suppress(OSError):  # only advice, which a kernel may refuse
+                mapped.madvise(mmap.MADV_HUGEPAGE)
         return mapped
 
     def _arrange_release(self) -> None:

@@ -167,7 +167,7 @@ def _window_ids(index: np.ndarray) -> np.ndarray:
 def _draw(
     storage: SequenceStorage, batch_size: int, beta: float, rng: np.random.Generator, transfer: Transfer
 ) -> TensorDictBase:
-    """Copy without the turn; if a writer overtook the copy, draw again and keep the turn this time."""
+    """Copy without the turn, unless writers are about to overtake the copy, or turn out to have done so."""
 
     def choose(ring: Ring | None) -> tuple[Ring, int, Callable[[], TensorDictBase]]:
         if ring is None or ring.tree.is_empty():
@@ -186,8 +186,14 @@ def _draw(
 
         return ring, windows.oldest, copy
 
+    local = storage.directory.local
     with storage.locked() as ring:
         ring, oldest, copy = choose(ring)
+        tail = ring.counters.tail
+        evicted = local["evicted"] = local.get("evicted", 0) * 9 // 10  # the most during a recent copy
+        if oldest < tail + evicted:
+            return copy()
     sample = copy()
     with storage.locked():
+        local["evicted"] = max(evicted, ring.counters.tail - tail)
         return sample if ring.counters.tail <= oldest else choose(ring)[2]()
