@@ -8,9 +8,11 @@ from typing import Any
 import torch
 from tensordict import TensorDict, TensorDictBase
 from tensordict.nn import TensorDictModule
+from torch.nn.parameter import is_lazy
 from torchrl._utils import seed_generator
 from torchrl.collectors import BaseCollector
-from torchrl.envs import EnvBase, GymWrapper, SerialEnv, Transform
+from torchrl.envs import EnvBase, GymWrapper, SerialEnv, TensorDictPrimer, Transform
+from torchrl.envs.batched_envs import _dispatch_caller_parallel
 from torchrl.modules.utils.utils import _compute_missing_env_transforms
 from torchrl.weight_update.utils import _resolve_attr
 
@@ -38,6 +40,11 @@ def next_seed(seed: int) -> int:
 def resolve(root: Any, path: str) -> Any:
     """Follow a path such as "env.transform[0].loc"."""
     return _resolve_attr(root, path)
+
+
+def fetched(value: Any) -> Any:
+    """An attribute of a `ParallelEnv` is a handle on its workers; this reads the values."""
+    return list(value) if isinstance(value, _dispatch_caller_parallel) else value
 
 
 def expose_weight_sync_schemes(collector: BaseCollector, schemes: dict[str, Any] | None) -> None:
@@ -86,6 +93,22 @@ def step_includes_reset(env: EnvBase, transforms: Sequence[Transform]) -> bool:
 def transform_calls(transform: Transform) -> tuple[Callable[..., TensorDictBase], ...]:
     """What a `TransformedEnv` calls before a step, after a step and after a reset."""
     return transform._inv_call, transform._step, transform._reset
+
+
+def is_episode_buffer(name: str) -> bool:
+    """Whether a transform's buffer holds frames of the episode in progress, as those of `CatFrames` do."""
+    return "_cat_buffers_" in name
+
+
+def unbound_copy(transform: Transform) -> Transform:
+    """A copy of a transform that can be given another env, of another batch size."""
+    copy = transform.clone()
+    for name, buffer in transform.named_buffers(recurse=False):
+        if is_lazy(buffer) or is_episode_buffer(name):
+            setattr(copy, name, torch.nn.UninitializedBuffer(device=buffer.device, dtype=buffer.dtype))
+    if isinstance(copy, TensorDictPrimer):
+        copy.expand_specs = True
+    return copy
 
 
 class SpecsOnly(EnvBase):

@@ -173,7 +173,7 @@ class _Collector(WorkerAccess, BaseCollector):
     def __len__(self) -> int:
         """The number of batches if none has a bubble."""
         if self.total_frames == math.inf:
-            raise RuntimeError("a collector without total_frames has no length")
+            raise TypeError("a collector without total_frames has no length")
         return math.ceil(self.total_frames / self.frames_per_batch)
 
     def __bool__(self) -> bool:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from itertools import pairwise
 
 import numpy as np
 import torch
@@ -87,7 +88,7 @@ class Formatter:
             for env, count in enumerate(block.counts):
                 ids = block.arrays[TRAJ_IDS][env, :count]
                 bounds = _bounds(ids)
-                for start, stop in zip(bounds, bounds[1:]) if count else ():
+                for start, stop in pairwise(bounds) if count else ():
                     arrays = {key: array[env : env + 1, start:stop] for key, array in block.arrays.items()}
                     parts = self._open.pop((row.worker, env), [])
                     parts = parts if parts and parts[0].arrays[TRAJ_IDS][0, 0] == ids[start] else []

@@ -15,7 +15,7 @@ from tensordict import TensorDictBase
 from torch.nn.parameter import is_lazy
 from torchrl.envs import EnvBase
 
-from torchrl_ext._private import resolve
+from torchrl_ext._private import fetched, is_episode_buffer, resolve
 from torchrl_ext.batch import EPISODE_STEP, TRAJ_IDS
 from torchrl_ext.collectors.drivers.base import Driver
 from torchrl_ext.collectors.drivers.choose import is_env, make_driver
@@ -28,7 +28,8 @@ from torchrl_ext.collectors.step import Step
 
 class Host:
     def __init__(self, job: Job, beat: Callable[[], None]) -> None:
-        self.job, self.envs = job, list[Any]()
+        self.job = job
+        self.envs: list[Any] = []
         self.pre_collect_hook, self.post_collect_hook = job.settings.pre_collect_hook, job.settings.post_collect_hook
         self.hooked = bool(self.pre_collect_hook or self.post_collect_hook)
         self.cold = True  # every env needs a reset
@@ -131,7 +132,7 @@ class Host:
         found = []
         for env in self.envs if path.startswith("env") else self.envs[:1]:
             value = resolve(SimpleNamespace(env=_Attributes(env, self.driver.specs), policy=self.policy), path)
-            found.append(value if call is None else value(*call[0], **call[1]))
+            found.append(fetched(value) if call is None else value(*call[0], **call[1]))
         return found
 
     def set_hook(self, name: str, hook: Any) -> None:
@@ -186,5 +187,5 @@ def _close(env: Any) -> None:
 def _plain(state: Any) -> Any:
     """A state dict that `torch.load` accepts, less the buffers of the episode in progress (`CatFrames`)."""
     if isinstance(state, (Mapping, TensorDictBase)):
-        return {key: _plain(value) for key, value in state.items() if "_cat_buffers_" not in str(key)}
+        return {key: _plain(value) for key, value in state.items() if not is_episode_buffer(key)}
     return state.detach().cpu().clone() if isinstance(state, torch.Tensor) else state

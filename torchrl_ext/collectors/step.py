@@ -41,10 +41,12 @@ def to_leaf(array: np.ndarray, dtype: torch.dtype | None) -> Any:
     return NonTensorStack(*(to_leaf(array[i, ...], None) for i in range(len(array))))
 
 
-def _to_objects(value: Any) -> np.ndarray:
-    array = np.empty(value.batch_size, object)
+def _to_objects(value: Any, ndim: int) -> np.ndarray:
+    """One object per env or agent: a `NonTensor` spec has a further dimension of size 1, which its data lacks."""
+    array = np.empty(value.batch_size[:ndim], object)
     for index in np.ndindex(array.shape):
-        array[index] = (value[index] if index else value).data
+        whole = index + (0,) * (value.ndim - ndim)
+        array[index] = (value[whole] if whole else value).data
     return array
 
 
@@ -146,13 +148,13 @@ class Step:
         if key not in self.dtypes:
             if key[-1] in ("_reset", "_step"):
                 return
-            self.add(key, dtype, value.shape[len(self._shape(at)) :])
+            self.add(key, dtype, value.shape[len(self._shape(at)) :] if dtype else self._group(key))
         expected = self.dtypes[key]
         if dtype is not expected:
             if dtype is None or expected is None or dtype.is_floating_point > expected.is_floating_point:
                 raise TypeError(f"key {key}: expected {expected or 'non-tensor data'}, got {dtype or value}")
             value = value.to(expected)
-        self.put(key, _to_objects(value) if dtype is None else to_numpy(value), at)
+        self.put(key, to_numpy(value) if dtype else _to_objects(value, self.arrays[key][at].ndim), at)
 
     def put(self, key: Key, value: np.ndarray, at: Any = ...) -> None:
         """Store an array, without broadcasting or rounding."""
@@ -163,6 +165,9 @@ class Step:
         if value.dtype != target.dtype and _RANK.get(value.dtype.kind, 3) > _RANK[target.dtype.kind]:
             raise TypeError(f"key {key}: expected {target.dtype}, got {value.dtype}")
         target[at] = value
+
+    def _group(self, key: Key) -> tuple[int, ...]:
+        return self.groups.get(key[:-1], ())
 
     def _shape(self, at: Any) -> tuple[int, ...]:
         if at is ...:

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from copy import deepcopy
 from typing import Any
 
 import gymnasium
 from gymnasium.vector import SyncVectorEnv, VectorEnv
 from torchrl.envs import Compose, EnvBase, GymEnv, GymWrapper, InitTracker, SerialEnv, Transform, TransformedEnv
 
-from torchrl_ext._private import SpecsOnly, serial_members, steps_plainly, wrapped_gym_env
+from torchrl_ext._private import SpecsOnly, serial_members, steps_plainly, unbound_copy, wrapped_gym_env
 from torchrl_ext.collectors.drivers.base import Driver
 from torchrl_ext.collectors.drivers.choose import peel
 from torchrl_ext.collectors.drivers.gym import GymDriver, VectorDriver
@@ -74,10 +73,7 @@ def fuse(envs: Sequence[EnvBase], separate: bool, outer: Sequence[Transform] = (
     ):
         return None
     base = SpecsOnly(cores[0], (len(cores),))
-    copies = [deepcopy(transform.clone()) for transform in (*chain, *outer)]
-    for transform in copies:
-        if hasattr(transform, "primers"):
-            transform.expand_specs = True
+    copies = [unbound_copy(transform) for transform in (*chain, *outer)]
     return _gym(cores, base, copies, TransformedEnv(base, Compose(*copies)) if copies else base)
 
 

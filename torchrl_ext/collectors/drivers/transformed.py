@@ -9,8 +9,9 @@ import numpy as np
 import torch
 import torchrl.envs as rl
 from tensordict import TensorDictBase
+from torch.nn.parameter import is_lazy
 
-from torchrl_ext._private import transform_calls
+from torchrl_ext._private import transform_calls, unbound_copy
 from torchrl_ext.collectors.drivers.base import Driver, Mask
 from torchrl_ext.collectors.step import Step, leaves
 
@@ -38,7 +39,7 @@ PER_ENV = (
     rl.UnsqueezeTransform,
 )
 # The exact types that the differential tests cover.
-TESTED = (*PER_ENV, rl.ActionDiscretizer, rl.PermuteTransform, rl.Resize, rl.TimeMaxPool, rl.VecNormV2)
+TESTED = (*PER_ENV, rl.ActionDiscretizer, rl.PermuteTransform, rl.TimeMaxPool, rl.VecNormV2)
 
 
 def is_tested(transform: rl.Transform) -> bool:
@@ -121,10 +122,10 @@ def same_settings(a: Any, b: Any) -> bool:
     """Whether two transforms, or two of their attributes, are configured alike. When in doubt, they are not."""
     if type(a) is not type(b):
         return False
-    if isinstance(a, torch.nn.parameter.UninitializedTensorMixin):
+    if is_lazy(a):
         return True
     if isinstance(a, rl.Transform):
-        return same_settings(vars(a.clone()), vars(b.clone()))  # a clone has no parent
+        return same_settings(vars(unbound_copy(a)), vars(unbound_copy(b)))
     if isinstance(a, dict):
         return a.keys() == b.keys() and all(same_settings(a[key], b[key]) for key in a)
     if isinstance(a, (list, tuple)):
