@@ -1,46 +1,35 @@
 """Workers as Ray actors, which share no memory or files with the parent.
 
-The parent keeps a copy of each worker's panel and ring. It sends the control words when they change, and
-always has one `poll` call out, which brings back the status words and the new steps.
+The parent keeps a copy of each worker's panel and ring. It sends the control words when they change, and the
+actor streams back the status words that have changed and the new steps.
 """
 
 from __future__ import annotations
 
-import math
-import queue
 import threading
-import time
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
+from time import monotonic, monotonic_ns
 from typing import Any
 
 import cloudpickle
-import numpy as np
 import ray
+from ray.util.client import ray as ray_client
 
-from torchrl_ext.batch import to_numpy, to_torch
+from torchrl_ext.batch import to_numpy
 from torchrl_ext.collectors import panel as p
 from torchrl_ext.collectors.backends.base import Backend, Link
-from torchrl_ext.collectors.job import CLOSE_REQUEST, Failure, Hello, Job, Sealed
-from torchrl_ext.collectors.ring import Ring, Span
+from torchrl_ext.collectors.backends.ray_actor import Actor, Report
+from torchrl_ext.collectors.job import CLOSE_REQUEST, Failure, Job
 from torchrl_ext.collectors.shelf import Weights
-from torchrl_ext.collectors.worker import serve
 
 _SETTLE_S = 0.1  # the longest that a preempted batch waits for the steps still on their way
-_OVERDUE_NS = 1_000_000_000
-
-
-@dataclass(frozen=True)
-class _Report:
-    seen: int  # the latest control message that the actor has
-    now: int
-    status: np.ndarray
-    messages: list[Any]
-    produced: np.ndarray
-    records: np.ndarray | None
-    notes: list[bytes]
+_BUSY_GRACE_S = 0.2  # before a step or reset in progress is interrupted at shutdown
+_TRANSIT_S = 0.03  # allowed for a report's journey
+_PING_AFTER_S = 0.2
+_OVERDUE_S = 1.0
+_OUR_OPTIONS = {"max_concurrency": 4, "max_restarts": 0, "max_task_retries": 0, "lifetime": None}
 
 
 class RayBackend(Backend):
@@ -49,187 +38,195 @@ class RayBackend(Backend):
     def __init__(self, options: Sequence[Mapping[str, Any]], copies: int) -> None:
         if not ray.is_initialized():
             raise RuntimeError('backend="ray" uses the cluster that you are connected to; call ray.init() first')
-        _check_resources(options, copies)
+        if ray_client.is_connected():
+            raise RuntimeError('backend="ray" cannot work through a ray:// address; run the script on a cluster node')
+        _check_options(options, copies)
         super().__init__()
-        self.options, self.actor_class = options, ray.remote(_Actor)
+        self.options, self.actor_class, self._connection = options, ray.remote(Actor), _connection()
         self.weights: dict[int, Any] = {}
+        self.lock = threading.RLock()  # a free run's thread and the learner's both send control words
+        self._looked = monotonic()
+        blank = p.Panel()
+        before = blank.array[: p.STATUS_END].copy()
+        blank.shift_clock(1)
+        self.is_time = blank.array[: p.STATUS_END] - before
+
+    def check_connection(self) -> None:
+        """Without one, Ray's functions would start a new cluster."""
+        if _connection() != self._connection:
+            raise RuntimeError("the collector's actors ended with ray.shutdown(); make a new collector")
 
     def start(self, job: Job) -> Link:
         return RayLink(job, self)
 
     def wait(self, links: Sequence[RayLink], timeout: float) -> None:
-        polls = {link.poll: link for link in links if not link.failure}
-        if ray.wait(list(polls), timeout=timeout)[0]:
-            for poll in ray.wait(list(polls), num_returns=len(polls), timeout=0)[0]:
-                polls[poll].absorb()
+        self.check_connection()
+        away = min(monotonic() - self._looked, _PING_AFTER_S / 2)  # reports may be waiting to be fetched
+        began, streams = monotonic(), {link.reports: link for link in links if not link.failure}
+        ready = list(streams) if ray.wait(list(streams), timeout=timeout)[0] else []
+        for link in links:
+            link.silence += away + monotonic() - began
+        while ready and (ready := ray.wait(ready, num_returns=len(ready), timeout=0)[0]):
+            ready = [stream for stream in ready if streams[stream].absorb()]
+        for link in streams.values():
+            link.watch()
+        self._looked = monotonic()
 
     def settle(self, links: Sequence[RayLink]) -> None:
+        answering = [link for link in links if not link.pinged]
         for link in links:
-            link.wake(report=True)
-        deadline = time.monotonic() + _SETTLE_S
-        while (left := deadline - time.monotonic()) > 0:
-            links = [link for link in links if link.seen < link.sent and not (link.failure or link.unresponsive())]
-            if not links:
+            link.wake(ping=True)
+        deadline = monotonic() + _SETTLE_S
+        while (left := deadline - monotonic()) > 0:
+            answering = [link for link in answering if link.pinged and not link.failure]
+            if not answering:
                 return
-            self.wait(links, left)
+            self.wait(answering, left)
 
     def stop(self, links: Sequence[RayLink], timeout: float) -> None:
-        if not ray.is_initialized():  # the actors went with the connection
+        if _connection() != self._connection:
             return
-        for link in links:
-            link.request(CLOSE_REQUEST)
-        closing = [link.actor.join.remote(timeout) for link in links if link.hello and not link.unresponsive()]
-        ray.wait(closing, num_returns=len(closing), timeout=timeout + 1)
-        for link in links:
-            ray.kill(link.actor)
+        # One that raised is closing its envs already; one that is lost or hangs cannot.
+        closing = [link for link in links if (link.failure.traceback if link.failure else link.hello)]
+        try:
+            for link in closing:
+                link.request(CLOSE_REQUEST)
+            joins = [link.actor.join.remote(_BUSY_GRACE_S, timeout) for link in closing if not link.unresponsive()]
+            ray.wait(joins, num_returns=len(joins), timeout=timeout + _BUSY_GRACE_S)
+        finally:
+            for link in links:
+                ray.kill(link.actor)
+        ray.wait([link.reports.completed() for link in closing], num_returns=len(closing), timeout=_OVERDUE_S)
 
-    def changing_weights(self) -> Any:
-        return nullcontext()
+    def changing_weights(self) -> AbstractContextManager[Any]:
+        return self.lock
 
     def store_weights(self, region: int, weights: Weights) -> Weights:
+        self.check_connection()
         stored = {name: tensor.detach().to("cpu", copy=True) for name, tensor in weights.items()}
         self.weights[region] = ray.put({name: (to_numpy(t), t.dtype) for name, t in stored.items()})
         return stored
 
     def announce_weights(self, links: Sequence[RayLink]) -> None:
         for link in links:
-            if link.panel.limit.any():  # the others hear of them with their next row
-                link.wake()
-
-
-def _check_resources(options: Sequence[Mapping[str, Any]], copies: int) -> None:
-    """Ray would leave an actor that it cannot place waiting forever."""
-    needed: Counter[str] = Counter()
-    for own in options:
-        needed.update({"CPU": own.get("num_cpus") or 0, "GPU": own.get("num_gpus") or 0, **own.get("resources", {})})
-    available = ray.cluster_resources()
-    for name, amount in needed.items():
-        if amount * copies > available.get(name, 0) + 1e-6:
-            raise ValueError(
-                f"remote_configs asks for {amount * copies:g} {name} in all; the cluster has {available.get(name, 0):g}"
-            )
+            link.announce_weights()
 
 
 class RayLink(Link):
     def __init__(self, job: Job, backend: RayBackend) -> None:
         super().__init__(job, backend.layouts)
-        self._weights, self.sent, self.seen = backend.weights, 0, 0
-        self._tick = 0.02 if job.settings.wait_reset else min(0.25, (job.settings.timeout or 1) / 4)
-        options = {"scheduling_strategy": "SPREAD", **backend.options[job.worker], "max_concurrency": 4}
-        self.actor = backend.actor_class.options(**options).remote(cloudpickle.dumps(job))
-        self._ask()
+        self._backend, settings = backend, job.settings
+        self._tick = 0.02 if settings.wait_reset else min(0.25, (settings.timeout or 1) / 4)
+        self.silence = 0.0  # seconds for which the parent has looked for a report in vain
+        self._sent = self._ping = self._answered = self._absorbed = 0  # numbers of control messages and reports
+        self._stamp = self._weights_from = 0  # the latest weights sent, and the first message that had them
+        self._reported = self._pinged_at = monotonic_ns()
+        self._offset: int | None = None  # from the actor's clock to this one
+        options = {"scheduling_strategy": "SPREAD", **backend.options[job.worker], **_OUR_OPTIONS}
+        self.actor = backend.actor_class.options(**options).remote(cloudpickle.dumps(job), settings.one_episode)
+        self.reports = self.actor.reports.remote(self._tick)
 
-    def _ask(self) -> None:
-        self.poll, self._asked = self.actor.poll.remote(self._tick), time.monotonic_ns()
+    @property
+    def pinged(self) -> bool:
+        """Whether the actor owes an answer."""
+        return self._answered != self._ping
 
     def now(self) -> int:
-        """The time of the latest report, unless the next is overdue: the worker may hang holding the GIL."""
-        return time.monotonic_ns() if self.unresponsive() else self._asked
+        """The latest time at which the panel is known to have held: a change would have been reported by now."""
+        return self._reported + int(1e9 * max(self.silence - self._tick - _TRANSIT_S, 0))
 
     def unresponsive(self) -> bool:
-        return time.monotonic_ns() - self._asked > _OVERDUE_NS
+        return self.silence > _OVERDUE_S
 
-    def wake(self, report: bool = False) -> None:
-        self.sent += 1
-        weights = [self._weights[self.words[p.REGION]]] if self.words[p.STAMP] else []  # in a list: not fetched yet
-        control = self.words[: p.CONTROL_END].tolist()
-        self.actor.control.remote(self.sent, control, self.panel.limit.tolist(), weights, report)
+    def watch(self) -> None:
+        """Silence means no change, unless an env holds the GIL or the network is down. A ping tells which."""
+        if self.failure:
+            return
+        if self.silence > _PING_AFTER_S and not self.pinged:
+            self.wake(ping=True)
+        if self.unresponsive() and self.words[p.PHASE] in (p.IDLE, p.POLICY):
+            self.words[p.PHASE], self.words[p.SINCE] = p.STEP, self._pinged_at
+        self.announce_weights()
+
+    def announce_weights(self) -> None:
+        """One update at a time, so that none pile up. A worker without a row hears of it with its next."""
+        if self.words[p.STAMP] != self._stamp and not self.pinged and self.panel.limit.any():
+            self.wake(ping=True)
+
+    def wake(self, ping: bool = False) -> None:
+        """With `ping`, the actor reports at once."""
+        if self.failure or not ray.is_initialized():
+            return
+        with self._backend.lock:
+            self._sent += 1
+            if ping:
+                self._ping, self._pinged_at = self._sent, monotonic_ns()
+            limit, control = self.panel.limit.tobytes(), self.words[: p.CONTROL_END].tobytes()
+            if self.words[p.STAMP] != self._stamp:
+                self._stamp, self._weights_from = self.words[p.STAMP], self._sent
+            # Messages can overtake each other, so each names the weights until one is known to have arrived.
+            # Inside a list, Ray does not fetch them for the call.
+            weights = [self._backend.weights[self.words[p.REGION]]] if self._answered < self._weights_from else []
+            self.actor.control.remote(self._sent, control, limit, weights, self._ping)
 
     def post(self, pickled: bytes) -> None:
+        self._backend.check_connection()
         self.actor.post.remote(pickled)
 
-    def absorb(self) -> None:
+    def absorb(self) -> bool:
+        """Apply the report that is ready. False if no more can follow."""
         try:
-            report: _Report = ray.get(self.poll)
+            report: Report = ray.get(next(self.reports))
         except ray.exceptions.RayError as error:
-            self.failure = Failure(p.PHASES[self.words[p.PHASE]], f"its Ray actor was lost: {error}")
-            return
-        self.seen = report.seen
-        self._ask()
+            return self._fail(f"its Ray actor was lost: {error}")
+        if report.number != self._absorbed + 1:
+            return self._fail("an interrupt made the collector miss some of its steps")
+        offset = self._synchronise(report)
         for message in report.messages:
             self.deliver(message)
-        panel = self.panel
-        if report.records is not None and self.ring:
-            env, _, slots = Span(self.ring, panel.produced, report.produced).places()
-            self.ring.records[env, slots] = report.records
-            for place, note in enumerate(report.notes):
-                self.ring.write_note(env[place], slots[place], note)
-            panel.produced[:] = report.produced
-        if self.hello:
-            panel.array[p.PHASE : p.STATUS_END] = report.status
-            panel.shift_clock(self._asked - report.now)
+        if report.chunk:
+            assert self.ring
+            report.chunk.append_to(self.ring)
+        self.panel.array[report.words] = report.values + offset * self._backend.is_time[report.words]
+        self._absorbed, self._answered = report.number, report.ping
+        self._reported, self.silence = report.now + offset, 0.0
+        return not self.failure
+
+    def _synchronise(self, report: Report) -> int:
+        """A report was made before now, and after the ping that it answers."""
+        latest = monotonic_ns() - report.now
+        offset = latest if self._offset is None else self._offset
+        if report.ping == self._ping:
+            offset = max(offset, self._pinged_at - report.now)
+        self._offset = min(offset, latest)
+        return self._offset
+
+    def _fail(self, summary: str) -> bool:
+        self.failure = Failure(p.PHASES[self.words[p.PHASE]], summary)
+        return False
 
 
-class _Actor:
-    """Runs the worker loop in a thread of its own, and is its port."""
+def _connection() -> tuple[str, str] | None:
+    if not ray.is_initialized():
+        return None
+    context = ray.get_runtime_context()
+    return context.get_node_id(), context.get_job_id()
 
-    def __init__(self, job: bytes) -> None:
-        self.panel = p.Panel()
-        self._lock, self._alarm, self._bell = threading.Lock(), threading.Event(), threading.Event()
-        self._requests: queue.SimpleQueue[bytes] = queue.SimpleQueue()
-        self._messages: queue.SimpleQueue[Any] = queue.SimpleQueue()
-        self._seen, self._weights = 0, list[Any]()
-        self._ring: Ring | None = None
-        self._thread = threading.Thread(target=serve, args=(job, self), daemon=True)
-        self._thread.start()
 
-    # Called by the parent, in any order.
-
-    def control(self, number: int, control: list[int], limit: list[int], weights: list[Any], report: bool) -> None:
-        with self._lock:
-            if number > self._seen:
-                self._seen, self._weights = number, weights
-                self.panel.array[: p.CONTROL_END] = control
-                self.panel.array[p.LIMIT : p.LIMIT + len(limit)] = limit
-        self._alarm.set()
-        if report:
-            self._bell.set()
-
-    def post(self, pickled: bytes) -> None:
-        self._requests.put(pickled)
-
-    def poll(self, timeout: float) -> _Report:
-        self._bell.wait(timeout)
-        self._bell.clear()
-        # A handover is read before the counts and the episode number after them, so neither runs ahead of the steps.
-        panel, seen = self.panel, self._seen
-        status = panel.array[p.PHASE : p.STATUS_END].copy()
-        produced, records, notes = panel.produced.copy(), None, []
-        status[p.STARTED - p.PHASE] = panel.words[p.STARTED]
-        messages = [self._messages.get() for _ in range(self._messages.qsize())]
-        if self._ring and (produced > self._shipped).any():
-            env, _, slots = Span(self._ring, self._shipped, produced).places()
-            records, self._shipped = self._ring.records[env, slots], produced
-            notes = list(map(self._ring.read_note, env, slots)) if self._ring.layout.objects else []
-        return _Report(seen, time.monotonic_ns(), status, messages, produced, records, notes)
-
-    def join(self, timeout: float) -> None:
-        self._thread.join(0.2)
-        if self.panel.words[p.PHASE] == p.CLOSE:
-            self._thread.join(timeout)
-
-    # Called by the worker.
-
-    def ring_bell(self) -> None:
-        self._bell.set()
-
-    def sleep(self) -> None:
-        self._alarm.wait()
-        self._alarm.clear()
-
-    def send(self, message: Any) -> None:
-        if isinstance(message, Hello):
-            self._hello, self._shipped = message, np.zeros(message.lanes, np.int64)
-        elif isinstance(message, Sealed):
-            self._ring = Ring(self.panel, message.layout, math.prod(self._hello.shape), self._hello.length)
-        self._messages.put(message)
-        self._bell.set()
-
-    def receive(self) -> bytes:
-        return self._requests.get()
-
-    @contextmanager
-    def weights(self) -> Iterator[Weights]:
-        with self._lock:
-            arrays = ray.get(self._weights[0])
-            yield {name: to_torch(array.copy(), dtype) for name, (array, dtype) in arrays.items()}
+def _check_options(options: Sequence[Mapping[str, Any]], copies: int) -> None:
+    """Ray would leave an actor that it cannot place waiting forever."""
+    nodes = [Counter(node["Resources"]) for node in ray.nodes() if node["Alive"]]
+    needed: Counter[str] = Counter()
+    for worker, own in enumerate(options):
+        if not isinstance(own, Mapping):
+            raise TypeError("remote_configs must be a dict of Ray actor options, or one dict per worker")
+        for name in sorted(_OUR_OPTIONS.keys() & own.keys()):
+            raise ValueError(f'remote_configs cannot set {name}: the collector manages its actors (see "on_failure")')
+        wanted = {"CPU": own.get("num_cpus"), "GPU": own.get("num_gpus"), "memory": own.get("memory")}
+        wanted = {name: amount for name, amount in {**wanted, **(own.get("resources") or {})}.items() if amount}
+        if not any(node >= Counter(wanted) for node in nodes):
+            raise ValueError(f"remote_configs asks for {wanted} for worker {worker}, which no node has")
+        needed.update(wanted)
+    for name, amount in needed.items():
+        if amount * copies > (total := sum(node[name] for node in nodes)) + 1e-6:
+            raise ValueError(f"remote_configs asks for {amount * copies:g} {name} in all; the cluster has {total:g}")

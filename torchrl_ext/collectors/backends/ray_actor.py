@@ -1,0 +1,182 @@
+"""A worker inside a Ray actor, and the reports that keep the parent's copy of its panel and ring up to date."""
+
+from __future__ import annotations
+
+import math
+import queue
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from time import monotonic_ns
+from typing import Any
+
+import numpy as np
+import ray
+
+from torchrl_ext.batch import to_torch
+from torchrl_ext.collectors import panel as p
+from torchrl_ext.collectors.job import RESET_GRACE_NS, Hello, Sealed
+from torchrl_ext.collectors.ring import Ring, Span
+from torchrl_ext.collectors.shelf import Weights
+from torchrl_ext.collectors.worker import serve
+
+_QUICK_RESETS_TO_TRUST = 8
+_FLUSH_S = 0.1
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """Steps on their way. A step's carried keys are left out where they repeat the "next" keys before it."""
+
+    stop: np.ndarray
+    fresh: np.ndarray  # the steps whose carried keys are in `heads`
+    heads: np.ndarray
+    tails: np.ndarray
+    notes: list[bytes]
+
+    @classmethod
+    def read(cls, span: Span) -> Chunk:
+        ring, split = span.ring, span.ring.layout.carried_bytes
+        env, _, slots = span.places()
+        heads, tails = ring.records[env, slots, :split], ring.records[env, slots, split:]
+        fresh = np.append(True, (heads[1:].view(np.int64) != tails[:-1, :split].view(np.int64)).any(1))
+        notes = list(map(ring.read_note, env, slots)) if ring.layout.objects else []
+        return cls(span.stop, fresh, heads[fresh], tails, notes)
+
+    def append_to(self, ring: Ring) -> None:
+        split, fresh, repeats = ring.layout.carried_bytes, self.fresh, np.flatnonzero(~self.fresh)
+        env, _, slots = Span(ring, ring.panel.produced, self.stop).places()
+        ring.records[env, slots, split:] = self.tails
+        ring.records[env[fresh], slots[fresh], :split] = self.heads
+        ring.records[env[repeats], slots[repeats], :split] = self.tails[repeats - 1, :split]
+        for note in zip(env, slots, self.notes):
+            ring.write_note(*note)
+        ring.panel.produced[:] = self.stop
+
+
+@dataclass(frozen=True)
+class Report:
+    """What has changed since the report before."""
+
+    number: int
+    now: int
+    ping: int  # the latest that had arrived
+    words: np.ndarray
+    values: np.ndarray
+    messages: list[Any]
+    chunk: Chunk | None
+
+
+class _Panel(p.Panel):
+    """Has the news sent before a reset that may be slow: if that holds the GIL, nothing leaves until it ends."""
+
+    def __init__(self, flush: Callable[[], None], always: bool) -> None:
+        super().__init__()
+        self._flush, self._always, self._quick_resets = flush, always, 0
+
+    def enter(self, phase: int) -> int:
+        was_resetting, took = self.words[p.PHASE] == p.RESET, p.Panel.enter(self, phase)
+        if was_resetting:
+            self._quick_resets = self._quick_resets + 1 if took < RESET_GRACE_NS else 0
+        if phase == p.RESET and (self._always or self._quick_resets < _QUICK_RESETS_TO_TRUST):
+            self._flush()
+        return took
+
+
+class Actor:
+    """Runs the worker loop in a thread of its own, and is its port."""
+
+    def __init__(self, job: bytes, hands_over: bool) -> None:
+        self.panel: p.Panel = _Panel(self._flush, always=hands_over)
+        self._lock, self._alarm, self._bell = threading.Lock(), threading.Event(), threading.Event()
+        self._requests: queue.SimpleQueue[bytes] = queue.SimpleQueue()
+        self._messages: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        self._controlled, self._ping, self._weights = 0, 0, list[Any]()
+        self._ring: Ring | None = None
+        self._flushed = threading.Event()
+        self._thread = threading.Thread(target=serve, args=(job, self), daemon=True)
+        self._thread.start()
+
+    # Called by the parent. Ray runs these in any order.
+
+    def control(self, number: int, control: bytes, limit: bytes, weights: list[Any], ping: int) -> None:
+        with self._lock:
+            if number <= self._controlled:
+                return
+            self._controlled, self._weights = number, weights or self._weights
+            for at, words in ((0, control), (p.LIMIT, limit)):
+                self.panel.words[at : at + len(words) // 8] = memoryview(words).cast("q")
+            if ping != self._ping:
+                self._ping = ping
+                self._bell.set()
+        self._alarm.set()
+
+    def post(self, pickled: bytes) -> None:
+        self._requests.put(pickled)
+
+    def reports(self, tick: float) -> Iterator[Report]:
+        """Report changes when the bell rings, and every `tick` seconds.
+
+        A worker does only the work that it was granted, so reports cannot pile up while the parent is away.
+        """
+        panel, known, number, answered = self.panel, np.zeros(p.STATUS_END, np.int64), 0, 0
+        while True:
+            self._bell.wait(tick)
+            self._bell.clear()
+            flushed, ping = self._flushed, self._ping
+            # A handover is read before the counts and the episode number after them: neither runs ahead of the steps.
+            status = np.frombuffer(bytearray(panel.words[: p.STATUS_END]), np.int64)
+            now, chunk = monotonic_ns(), self._new_steps()
+            status[: p.PHASE], status[p.STARTED] = 0, panel.words[p.STARTED]
+            messages = [self._messages.get() for _ in range(self._messages.qsize())]
+            changed, known = status != known, status
+            if chunk or messages or ping != answered or changed.any():
+                changed[[p.PHASE, p.SINCE]] = True
+                number, answered, words = number + 1, ping, np.flatnonzero(changed).astype(np.int16)
+                yield Report(number, now, ping, words, status[words], messages, chunk)
+            flushed.set()
+
+    def _new_steps(self) -> Chunk | None:
+        ring, produced = self._ring, self.panel.produced.copy()
+        if ring is None or not (produced > self._shipped).any():
+            return None
+        span, self._shipped = Span(ring, self._shipped, produced), produced
+        return Chunk.read(span)
+
+    def join(self, grace: float, timeout: float) -> None:
+        """A step or reset in progress gets `grace` seconds, and closing the envs `timeout`."""
+        self._thread.join(grace)
+        if self.panel.words[p.PHASE] == p.CLOSE:
+            self._thread.join(timeout)
+
+    # Called by the worker.
+
+    def ring_bell(self) -> None:
+        self._bell.set()
+
+    def _flush(self) -> None:
+        self._flushed = threading.Event()
+        self._bell.set()
+        self._flushed.wait(_FLUSH_S)
+
+    def sleep(self) -> None:
+        self._alarm.wait()
+        self._alarm.clear()
+
+    def send(self, message: Any) -> None:
+        if isinstance(message, Hello):
+            self._hello, self._shipped = message, np.zeros(message.lanes, np.int64)
+        elif isinstance(message, Sealed):
+            self._ring = Ring(self.panel, message.layout, math.prod(self._hello.shape), self._hello.length)
+        self._messages.put(message)
+        self._bell.set()
+
+    def receive(self) -> bytes:
+        return self._requests.get()
+
+    @contextmanager
+    def weights(self) -> Iterator[Weights]:
+        with self._lock:
+            arrays = ray.get(self._weights[0])
+            yield {name: to_torch(array.copy(), dtype) for name, (array, dtype) in arrays.items()}
