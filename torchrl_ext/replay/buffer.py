@@ -120,9 +120,7 @@ class SequenceReplayBuffer(TensorDictReplayBuffer):
         if "window" not in manifest:
             raise ValueError(f"The replay in {storage.path} was never set up: create it again")
         stored = manifest.get("buffer", {})
-        sampler = SequenceSampler(
-            **manifest["window"], beta=stored.get("beta", 0.6) if beta is None else beta
-        )
+        sampler = SequenceSampler(**manifest["window"], beta=stored.get("beta", 0.6) if beta is None else beta)
         batching = _checked_batching(stored.get("batch_size") if batch_size is None else batch_size, prefetch)
         buffer = cls.__new__(cls)
         buffer._assemble(storage, sampler, *batching, transform, generator)
@@ -253,9 +251,7 @@ class SequenceReplayBuffer(TensorDictReplayBuffer):
         throttle.attend(wait)
         if not wait:
             throttle.charge(steps, False)
-        elif not self._wait(
-            lambda: self.can_sample() and throttle.charge(steps, True), timeout, cancel_event
-        ):
+        elif not self._wait(lambda: self.can_sample() and throttle.charge(steps, True), timeout, cancel_event):
             if cancel_event is not None and cancel_event.is_set():
                 raise RuntimeError("Sampling was cancelled")
             raise TimeoutError(
@@ -265,9 +261,7 @@ class SequenceReplayBuffer(TensorDictReplayBuffer):
         order = partial(self.sampler.order, self.storage, batch_size)
         if self.prefetch and batch_size == self.batch_size:
             local = self.storage.directory.local
-            sample = (local.get("ahead") or local.setdefault("ahead", Prefetcher())).next(
-                order, self.prefetch
-            )
+            sample = (local.get("ahead") or local.setdefault("ahead", Prefetcher())).next(order, self.prefetch)
         else:
             sample = order()()
         sample = hand_over(sample)

@@ -54,9 +54,7 @@ class Steps:
 
     def last(self, n: int) -> Steps:
         arrays = {key: array[-n:] for key, array in self.arrays.items()}
-        return Steps(
-            arrays, self.schema, self.groups, self.row[-n:], self.after_hole[-n:], self.after_cut[-n:]
-        )
+        return Steps(arrays, self.schema, self.groups, self.row[-n:], self.after_hole[-n:], self.after_cut[-n:])
 
 
 def real_steps(batch: TensorDictBase) -> Steps:

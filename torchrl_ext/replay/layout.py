@@ -28,9 +28,7 @@ def plan_layout(steps: Steps, settings: dict[str, Any], window: Window) -> dict[
     for option, keys in (("state_keys", state_keys), ("frame_stack", stacked)):
         for key in keys:
             if key not in steps.schema or is_blank_in_bubble(key):
-                known = ", ".join(
-                    show(k) for k in steps.schema if k[0] != "next" and not is_blank_in_bubble(k)
-                )
+                known = ", ".join(show(k) for k in steps.schema if k[0] != "next" and not is_blank_in_bubble(k))
                 raise ValueError(f"{option} names {show(key)}, which is not among the data's keys: {known}")
     plan = _Plan(steps, settings["max_size"])
     observations = twins(steps.schema, state_keys)

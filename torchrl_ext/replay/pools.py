@@ -157,9 +157,7 @@ class FramePool(Pool):
             same = same_bytes(self.data[theirs], stacks.before[linked])
             flags[linked] |= same * FOLLOWS
             # Old frames are copied instead: their eviction would take these steps along too early.
-            borrow = same & (
-                (cursor - 1 - theirs[:, 0].astype(int)) % self.slots < self.slots - len(self.refs)
-            )
+            borrow = same & ((cursor - 1 - theirs[:, 0].astype(int)) % self.slots < self.slots - len(self.refs))
             tape[firsts[linked[borrow], None] + np.arange(k)] = theirs[borrow]
         new = (tape < 0).nonzero()[0]
         tape[new] = slots = self._new_slots(len(new))

@@ -42,10 +42,14 @@ class SumTree:
     def is_empty(self) -> bool:
         return not self._levels[-1].any()
 
-    def draw(self, count: int, rng: np.random.Generator) -> np.ndarray:
-        """Slots in proportion to their weights. Each level draws afresh, so rounding never picks a zero."""
-        at = np.zeros(count, np.int64)
-        for nodes, uniform in zip(reversed(self._nodes), rng.random((len(self._nodes), count, 1))):
+    def draw(self, uniforms: np.ndarray) -> np.ndarray:
+        """Slots in proportion to their weights, from `[levels, count, 1]` numbers in [0, 1).
+
+        Each level has numbers of its own, so rounding never picks a weight of zero.
+        """
+        sums = self._levels[-1].cumsum()
+        at = sums.searchsorted(uniforms[0, :, 0] * sums[-1], "right")
+        for nodes, uniform in zip(self._nodes[-2::-1], uniforms[1:]):
             sums = nodes.take(at, 0).cumsum(1)
             at = at * FAN_OUT + (sums > uniform * sums[:, -1:]).argmax(1)
         return at

@@ -25,10 +25,8 @@ from torchrl_ext.replay.settings import Window
 
 def walk(links: np.ndarray, slots: np.ndarray, count: int) -> np.ndarray:
     """`[slots, count]`: each slot and those that follow it along `links`. A sequence's end repeats."""
-    path = [slots]
-    for _ in range(count - 1):
-        path.append(slots := links[slots])
-    return np.array(path).T
+    path = [slots] + [slots := links[slots] for _ in range(count - 1)]
+    return np.concatenate(path).reshape(count, -1).T
 
 
 def is_new(path: np.ndarray) -> np.ndarray:
@@ -115,9 +113,7 @@ class Ring:
         before, position = ends.claim(runs)
         while True:  # making room may evict a step that a run meant to continue, which changes its needs
             linked = before >= tail
-            positions = np.arange(n) + np.repeat(
-                position * linked - runs.starts, runs.lasts - runs.starts + 1
-            )
+            positions = np.arange(n) + np.repeat(position * linked - runs.starts, runs.lasts - runs.starts + 1)
             starts, targets = runs.starts[linked], before[linked] % self.size
             plans = self._plan(chunk, positions, starts, targets)
             fits = min((pool.slots / max(plan.count, 1) for pool, plan in plans), default=1)

@@ -17,7 +17,7 @@ from torchrl_ext.batch import MASK, nest
 from torchrl_ext.replay import _stock
 from torchrl_ext.replay.chunk import INDEX, WEIGHT
 from torchrl_ext.replay.feed import Transfer, hand_over, transfer_to
-from torchrl_ext.replay.priorities import check_priorities, mix, to_weights
+from torchrl_ext.replay.priorities import check_priorities, level_sizes, mix, to_weights
 from torchrl_ext.replay.ring import Ring
 from torchrl_ext.replay.settings import Window, real, whole
 from torchrl_ext.replay.storage import SequenceStorage
@@ -89,12 +89,14 @@ class SequenceSampler(Sampler):
                 directory.local["ticket"] = directory.counters.tickets
                 directory.counters.tickets += 1
         generator = _stock.generator_of(self)
-        seed = torch.randint(2**62, (), generator=generator, device=generator.device if generator else "cpu")
-        rng = np.random.default_rng((int(seed), directory.local["ticket"]))
+        shape = (len(level_sizes(storage.max_size)), batch_size, 1)
+        source = generator.device if generator else "cpu"
+        uniforms = torch.rand(shape, dtype=torch.float64, generator=generator, device=source).numpy(force=True)
+        uniforms = uniforms * (1 + directory.local["ticket"] % 2**16) % 1  # still uniform
         if directory.local.get("batch_size") != batch_size:  # memory is recycled among samples of one size
             directory.local.update(batch_size=batch_size, spare={})
         transfer = transfer_to(storage.device, directory.local["spare"])
-        return partial(_draw, storage, batch_size, self.beta, rng, transfer)
+        return partial(_draw, storage, uniforms, self.beta, transfer)
 
     def update_priority(self, index: Any, priority: Any, *, storage: SequenceStorage) -> None:
         """Set one priority a window. An update for a window that has been evicted is dropped."""
@@ -112,7 +114,7 @@ class SequenceSampler(Sampler):
             )
         check_priorities(priorities, self.alpha, "A priority")
         if self.alpha:
-            weights = np.broadcast_to(to_weights(priorities.reshape(-1), self.alpha), ids.size)
+            weights = np.full(ids.size, to_weights(priorities.reshape(-1), self.alpha))
             with storage.locked() as ring:
                 if ring is not None:
                     ring.reweigh(ids.reshape(-1).astype(np.int64), weights)
@@ -132,9 +134,7 @@ class SequenceSampler(Sampler):
         check_priorities(errors, self.alpha, repr(key))
         errors = errors.mean(2, np.float64) if errors.shape[2] > 1 else errors[..., 0].astype(np.float64)
         judged = mask.any(1)
-        self.update_priority(
-            _window_ids(ids)[judged], mix(errors, mask, self.window.eta)[judged], storage=storage
-        )
+        self.update_priority(_window_ids(ids)[judged], mix(errors, mask, self.window.eta)[judged], storage=storage)
 
     def state_dict(self) -> dict[str, Any]:
         return {"beta": self.beta}
@@ -164,15 +164,13 @@ def _window_ids(index: np.ndarray) -> np.ndarray:
     return index[..., 0]
 
 
-def _draw(
-    storage: SequenceStorage, batch_size: int, beta: float, rng: np.random.Generator, transfer: Transfer
-) -> TensorDictBase:
+def _draw(storage: SequenceStorage, uniforms: np.ndarray, beta: float, transfer: Transfer) -> TensorDictBase:
     """Copy without the turn, unless writers are about to overtake the copy, or turn out to have done so."""
 
     def choose(ring: Ring | None) -> tuple[Ring, int, Callable[[], TensorDictBase]]:
         if ring is None or ring.tree.is_empty():
             raise RuntimeError("Cannot sample from an empty replay: extend it first, or pass wait=True")
-        anchors = ring.tree.draw(batch_size, rng)
+        anchors = ring.tree.draw(uniforms)
         ids, weights, windows = ring.ids_of(anchors), ring.tree.leaves[anchors], locate(ring, anchors)
 
         def copy() -> TensorDictBase:

@@ -49,9 +49,7 @@ class SequenceStorage(Storage):
         self._use(Directory.create(path, storage=settings), share_frames, device)
 
     @classmethod
-    def open(
-        cls, path: str | os.PathLike[str], *, share_frames: bool = False, device: Any = None
-    ) -> SequenceStorage:
+    def open(cls, path: str | os.PathLike[str], *, share_frames: bool = False, device: Any = None) -> SequenceStorage:
         """A handle on the replay in `path`, or on the copy that a buffer's `dumps` made there."""
         path = Path(path).expanduser()
         if not (path / COUNTERS).exists() and (path / "storage").is_dir():
@@ -165,9 +163,7 @@ class SequenceStorage(Storage):
             else:
                 chosen = np.vectorize(ids.__getitem__, otypes=[np.int64])(torch.as_tensor(index).cpu())
             leaves = gather_steps(ring, chosen.reshape(-1) % ring.size, transfer)
-        return nest(leaves, (chosen.size,), ring.groups, timed=False, device=transfer.device).reshape(
-            chosen.shape
-        )
+        return nest(leaves, (chosen.size,), ring.groups, timed=False, device=transfer.device).reshape(chosen.shape)
 
     def set(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise TypeError("Stored steps cannot be set or changed: a SequenceStorage needs a SequenceWriter")
@@ -240,9 +236,7 @@ class SequenceStorage(Storage):
             copy = SequenceStorage.__new__(SequenceStorage)
             with self._contents() as contents:
                 manifest = self.directory.manifest
-                entries = {
-                    name: manifest[name] for name in ("storage", "window", "buffer") if name in manifest
-                }
+                entries = {name: manifest[name] for name in ("storage", "window", "buffer") if name in manifest}
                 copy._use(Directory.create(draft, **entries), False, torch.device("cpu"))
                 copy._restore(*contents)
             for file in draft.iterdir():

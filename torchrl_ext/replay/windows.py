@@ -51,8 +51,8 @@ def locate(ring: Ring, anchors: np.ndarray) -> Windows:
         behind = np.take_along_axis(behind, np.maximum(np.arange(behind.shape[1]), skipped[:, None]), 1)
     slots = np.empty((len(anchors), window.columns), np.int64)
     slots[:, : window.burn_in], slots[:, window.burn_in :] = behind[:, :-1], ahead
-    first = (behind == behind[:, :1]).sum(1) - 1
-    last = window.columns - (ahead == ahead[:, -1:]).sum(1)
+    first = window.burn_in - (behind[:, ::-1] == behind[:, :1]).argmax(1)
+    last = window.burn_in + (ahead == ahead[:, -1:]).argmax(1)
     return Windows(slots, first, last, int(ring.ids_of(slots[:, 0]).min()))
 
 
@@ -107,8 +107,8 @@ def _complete_flags(arrays: Arrays, shape: tuple[int, ...]) -> None:
 def _pad(arrays: Arrays, windows: Windows, burn_in: int, length: int) -> None:
     """Turn the repeated steps at either end of each window into bubbles, and add the masks."""
     first, last = windows.first, windows.last
-    column = np.arange(windows.slots.shape[1])
-    valid = (column >= first[:, None]) & (column <= last[:, None])
+    column = np.arange(windows.slots.shape[1], dtype=np.int32)
+    valid = (column >= first.astype(np.int32)[:, None]) & (column <= last.astype(np.int32)[:, None])
     bubbles = (~valid).reshape(-1).nonzero()[0]
     if len(bubbles):
         for key, array in arrays.items():
