@@ -101,9 +101,7 @@ def unscale(y):
     return math.copysign(((math.sqrt(1 + 4e-3 * (abs(y) + 1.001)) - 1) / 2e-3) ** 2 - 1, y)
 
 
-def loop_errors(
-    sample, online, target, core, *, gamma, n_step, zero_state=False, rescaled=False, double=True
-):
+def loop_errors(sample, online, target, core, *, gamma, n_step, zero_state=False, rescaled=False, double=True):
     """δ for each learning step, as {(row, column): tensor}."""
     errors = {}
     for row, window in enumerate(sample):
@@ -139,9 +137,7 @@ def assert_matches(loss, sample, errors):
     torch.testing.assert_close(sample["td_error"], expected_errors)
     torch.testing.assert_close(got, expected)
     parameters = list(loss.value_network.parameters())
-    torch.testing.assert_close(
-        torch.autograd.grad(got, parameters), torch.autograd.grad(expected, parameters)
-    )
+    torch.testing.assert_close(torch.autograd.grad(got, parameters), torch.autograd.grad(expected, parameters))
 
 
 @st.composite
@@ -213,9 +209,7 @@ def test_one_step_without_memory_is_dqn(reduction, weighted):
     stock = DQNLoss(network, action_space="categorical", delay_value=False, **options)
     stock.make_value_estimator(gamma=0.9)
     sample = make_sample([(1, 4, "terminated"), (0, 6, "goes on")], 2, 3, 1, "none").apply(torch.nan_to_num)
-    torch.testing.assert_close(
-        ours(sample.copy())["loss"], stock(sample.copy())["loss"], rtol=1e-6, atol=1e-6
-    )
+    torch.testing.assert_close(ours(sample.copy())["loss"], stock(sample.copy())["loss"], rtol=1e-6, atol=1e-6)
 
 
 def test_the_sample_gains_only_the_errors_whatever_its_batch_shape():

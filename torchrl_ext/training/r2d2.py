@@ -159,9 +159,7 @@ class R2D2Loss(LossModule):
     def _unroll(self, windows: _Windows, n_step: int) -> tuple[Tensor, Tensor]:
         """Online and target action values, from the first learning column to the last that a target reads."""
         stop = min(windows.learn.stop + n_step, int(windows.stop.max()) + 1)
-        main = windows.inputs(
-            self.observation_keys, slice(windows.learn.start, max(stop, windows.learn.stop))
-        )
+        main = windows.inputs(self.observation_keys, slice(windows.learn.start, max(stop, windows.learn.stop)))
         warms_up = windows.first < windows.learn.start
         burn_in = None
         if self.state_keys and warms_up.any():
@@ -259,9 +257,7 @@ class _Windows:
         out: dict[Key, Any] = {}
         for key in keys:
             if (after := self.sample.get(("next", *key), None)) is None:
-                raise KeyError(
-                    f"The network reads {key}, so its targets need {('next', *key)} in the sample."
-                )
+                raise KeyError(f"The network reads {key}, so its targets need {('next', *key)} in the sample.")
             out[key] = self.take(key, columns)
             out[key][row, column] = after[row, column + (columns.start - 1)]
         # Recurrent modules start afresh, from the state that they are given, where `is_init` is set.

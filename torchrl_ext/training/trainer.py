@@ -66,9 +66,7 @@ def _choose_valid_key(gae: GAE, args: tuple[Any, ...]) -> None:
 
 def _restore_shifted_valid(estimator: ValueEstimatorBase, args: tuple[Any, ...], batch: Any) -> None:
     """With `shifted=True` an estimator overwrites this key, which is how PPO learns of bubbles."""
-    if isinstance(batch, TensorDictBase) and all(
-        batch.get(k, None) is not None for k in (MASK, SHIFTED_VALID)
-    ):
+    if isinstance(batch, TensorDictBase) and all(batch.get(k, None) is not None for k in (MASK, SHIFTED_VALID)):
         valid, mask = batch[SHIFTED_VALID], batch[MASK]
         batch[SHIFTED_VALID] = valid & mask.reshape(*mask.shape, *[1] * (valid.ndim - mask.ndim))
 
