@@ -62,11 +62,7 @@ class Workload:
             next={"reward": done.float(), "done": done, "terminated": done, "truncated": done & False},
             batch_size=step.shape,
         )
-        keys = (
-            {"pixels": ((1, 84, 84), torch.uint8, 4)}
-            if self.pixels
-            else {"observation": ((17,), torch.float)}
-        )
+        keys = {"pixels": ((1, 84, 84), torch.uint8, 4)} if self.pixels else {"observation": ((17,), torch.float)}
         keys |= dict.fromkeys(STATE if self.state else (), ((1, 256), torch.float))
         for key, spec in keys.items():
             data[key], data["next", key] = observations(*spec)
@@ -138,11 +134,8 @@ def numpy_gather(work, stacked=False):
 
     def one_round():
         index = rng.integers(work.size - columns - 4, size=(BATCH, 1)) + np.arange(columns + 4)
-        stacks = np.lib.stride_tricks.sliding_window_view(index, 4, 1)
-        return (
-            len([data.take(part, 0) for part in ((stacks[:, :-1], stacks[:, 1:]) if stacked else (index,))])
-            > 0
-        )
+        parts = [index[:, i : i + columns, None] + np.arange(4) for i in (0, 1)] if stacked else [index]
+        return bool([data.take(part, 0) for part in parts])
 
     yield partial(rate, one_round)
 

@@ -46,9 +46,7 @@ def test_a_bad_argument_is_named_and_leaves_no_files(bad, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-@pytest.mark.parametrize(
-    "bad", [{"frame_stack": {"pixel": 3}}, {"frame_stack": {"pixels": 7}}, {"state_keys": "h"}]
-)
+@pytest.mark.parametrize("bad", [{"frame_stack": {"pixel": 3}}, {"frame_stack": {"pixels": 7}}, {"state_keys": "h"}])
 def test_options_that_do_not_fit_the_data(bad):
     replay = SequenceReplayBuffer(100, length=4, **bad)
     with pytest.raises(ValueError, match=next(iter(bad))):
@@ -107,9 +105,7 @@ def test_the_parts_need_each_other():
     with pytest.raises(TypeError, match="SequenceSampler"):
         TensorDictReplayBuffer(storage=SequenceStorage(10), writer=SequenceWriter())
     with pytest.raises(TypeError, match="SequenceStorage"):
-        TensorDictReplayBuffer(
-            storage=LazyTensorStorage(10), sampler=SequenceSampler(2), writer=SequenceWriter()
-        )
+        TensorDictReplayBuffer(storage=LazyTensorStorage(10), sampler=SequenceSampler(2), writer=SequenceWriter())
     with pytest.raises(TypeError, match="SequenceWriter"):
         TensorDictReplayBuffer(storage=SequenceStorage(10), sampler=SequenceSampler(2)).extend(episode(2))
 
@@ -130,9 +126,7 @@ def test_transforms():
 @pytest.mark.parametrize("iterate", [False, True])
 def test_the_trainers_hook(iterate):
     replay = SequenceReplayBuffer(100, length=8, batch_size=300, alpha=1)
-    hook = ReplayBufferTrainer(
-        replay, flatten_tensordicts=True, device=replay.storage.device, iterate=iterate
-    )
+    hook = ReplayBufferTrainer(replay, flatten_tensordicts=True, device=replay.storage.device, iterate=iterate)
     for start in (0, 4):
         batch = torch.stack([stream(env, start, 4, 50) for env in range(3)])
         hook.extend(batch.set(MASK, torch.arange(3)[:, None].expand(3, 4) < 2))

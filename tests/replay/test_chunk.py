@@ -125,9 +125,7 @@ def test_every_kind_of_tensor_is_stored_exactly(device):
             "nothing": torch.zeros(5, 0),
             "learnt": torch.randn(5, 2, 2, requires_grad=True) * 2,
             "strided": torch.randn(64, 5).T,
-            "agents": TensorDict(
-                x=torch.randn(5, 3, 20), done=torch.zeros(5, 3, 1).bool(), batch_size=[5, 3]
-            ),
+            "agents": TensorDict(x=torch.randn(5, 3, 20), done=torch.zeros(5, 3, 1).bool(), batch_size=[5, 3]),
             "deep": {"er": {"est": torch.arange(5, dtype=torch.int16)}},
         }
 
@@ -143,9 +141,7 @@ def test_every_kind_of_tensor_is_stored_exactly(device):
 
 def test_agents_are_padded_too():
     data = episode(2, done=False)
-    data["next", "agents"] = TensorDict(
-        reward=torch.ones(2, 3, 1), done=torch.zeros(2, 3, 1).bool(), batch_size=[2, 3]
-    )
+    data["next", "agents"] = TensorDict(reward=torch.ones(2, 3, 1), done=torch.zeros(2, 3, 1).bool(), batch_size=[2, 3])
     replay = SequenceReplayBuffer(10, length=3, stride=3)
     replay.extend(data)
     agents = replay.sample(1)[0]["next", "agents"]

@@ -122,9 +122,7 @@ def test_open_after_the_owner_is_killed(tmp_path):
 def test_copies_are_real(route, used, tmp_path):
     replay = filled(state_keys=["state"], beta=0.2)
     replay.update_priority([92], [1e12])
-    other = (
-        filled(state_keys=["state"]) if used else SequenceReplayBuffer(60, **OPTIONS, state_keys=["state"])
-    )
+    other = filled(state_keys=["state"]) if used else SequenceReplayBuffer(60, **OPTIONS, state_keys=["state"])
     torch.save(replay.state_dict(), tmp_path / "state.pt")
     other.dumps(tmp_path)  # to be overwritten
     replay.dumps(tmp_path)

@@ -94,9 +94,7 @@ def test_against_a_list(size, burn_in, length, bootstrap, stride, thinned, stack
         if first and (env, number, window[first][2] - 1) in held:  # only for want of an evicted state
             assert thinned and len(held) < len(written)
         ended = held[tuple(window[last])]
-        assert done == [
-            c == first - 1 or (c == last and (ended or c < len(valid) - 1)) for c in range(len(valid))
-        ]
+        assert done == [c == first - 1 or (c == last and (ended or c < len(valid) - 1)) for c in range(len(valid))]
         assert cut == [flag and not (c == last and ended) for c, flag in enumerate(done)]
 
     if not thinned or len(held) == len(written):

@@ -29,9 +29,7 @@ def overlap(sample):
     return len({sample[key].untyped_storage().data_ptr() for key in SIDES}) == 1
 
 
-@pytest.fixture(
-    scope="module", params=["gymnasium-reset", "gymnasium-zero", "torchrl-same", "torchrl-constant"]
-)
+@pytest.fixture(scope="module", params=["gymnasium-reset", "gymnasium-zero", "torchrl-same", "torchrl-constant"])
 def atari(request):
     gym = pytest.importorskip("gymnasium")
     pytest.importorskip("ale_py")

@@ -47,9 +47,7 @@ def test_errors_are_mixed_over_real_learning_steps(trailing):
     replay = filled(10, burn_in=2, length=4, bootstrap=1, stride=4, eta=0.75)
     sample = replay.sample(100)
     errors = torch.where(sample[MASK], sample["action"].float(), torch.nan)
-    sample["td_error"] = (
-        errors.reshape(100, 7, *[1] * len(trailing)).expand(100, 7, *trailing).requires_grad_()
-    )
+    sample["td_error"] = errors.reshape(100, 7, *[1] * len(trailing)).expand(100, 7, *trailing).requires_grad_()
     replay.update_tensordict_priority(sample)
     np.testing.assert_allclose(weights(replay), [2.625, 0, 0, 0, 6.625, 0, 0, 0, 8.875, 0])
     with pytest.raises(KeyError, match="td_error"):

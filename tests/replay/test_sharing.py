@@ -162,9 +162,7 @@ def test_a_directory_left_by_a_kill_is_swept(tmp_path, monkeypatch):
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     alive = SequenceReplayBuffer(100, length=3)
     lookalike = shutil.copytree(alive.path, tmp_path / f"{alive.path.name}-copy")
-    with running(
-        lambda: [SequenceReplayBuffer(100, length=3), os.kill(os.getpid(), signal.SIGKILL)]
-    ) as child:
+    with running(lambda: [SequenceReplayBuffer(100, length=3), os.kill(os.getpid(), signal.SIGKILL)]) as child:
         child.join()
     assert len(list(tmp_path.glob("torchrl_ext-*"))) == 3
     new = SequenceReplayBuffer(100, length=3)
@@ -192,9 +190,7 @@ def test_descriptors_stay_flat():
 def rank_main(rank, replay, store, results):
     os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = "lo"
     cuda = torch.cuda.device_count() > 1
-    dist.init_process_group(
-        "nccl" if cuda else "gloo", init_method=f"file://{store}", rank=rank, world_size=2
-    )
+    dist.init_process_group("nccl" if cuda else "gloo", init_method=f"file://{store}", rank=rank, world_size=2)
     device = torch.device("cuda", rank) if cuda else torch.device("cpu")
     replay = SequenceReplayBuffer.open(replay.path, device=device, prefetch=2)
     torch.manual_seed(0)

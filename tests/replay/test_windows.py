@@ -97,9 +97,7 @@ def test_stock_rnn_reproduces_the_actor(kind, thinned, backend):
             for key in state_keys:
                 row[key] = torch.zeros(1, 32) if step["is_init"] else state["next", key]
             rows.append(state := rnn(row.set("x", torch.randn(3))))
-    replay = SequenceReplayBuffer(
-        70, burn_in=3, length=4, stride=2, state_keys=state_keys if thinned else None
-    )
+    replay = SequenceReplayBuffer(70, burn_in=3, length=4, stride=2, state_keys=state_keys if thinned else None)
     for part in torch.stack(rows).split(7):
         replay.extend(part)
     sample = replay.sample(200)
@@ -141,6 +139,16 @@ def test_kept_samples_do_not_change():
         sample["pixels"].zero_()
         assert sample["next", "pixels"].any()
     assert torch.equal(view, copy)
+
+
+@pytest.mark.parametrize("chunk", [3, 150])
+def test_long_windows_over_interleaved_chunks(chunk):
+    replay = SequenceReplayBuffer(500, burn_in=10, length=20)
+    for start in range(0, 750, chunk):
+        replay.extend(torch.stack([stream(env, start, chunk, 170) for env in range(2)]))
+    sample = replay.sample(1000)
+    check(sample, 10)
+    assert sample["validity_mask"].float().mean() > 0.85
 
 
 def test_seeding():

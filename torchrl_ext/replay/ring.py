@@ -78,16 +78,16 @@ class Ring:
         tail = self.counters.tail
         return tail + (slots - tail) % self.size
 
-    def read(self, slots: np.ndarray, take: Callable[[np.ndarray, np.ndarray], np.ndarray]) -> Arrays:
-        """Copies of the keys that are stored with every step. Needs no turn."""
-        records = self.records.take(slots, 0, mode="clip")
+    def read(self, take: Callable[[np.ndarray], np.ndarray]) -> Arrays:
+        """The keys that are stored with every step, from the rows that `take` copies. Needs no turn."""
+        records = take(self.records)
         arrays = {}
         for key, column in self.columns.items():
             if field := self.fields.get(key):
                 values = records[..., field].view(f"V{field.stop - field.start}").copy()
-                arrays[key] = values.view(column.dtype).reshape(slots.shape + column.shape[1:])
+                arrays[key] = values.view(column.dtype).reshape(records.shape[:-1] + column.shape[1:])
             else:
-                arrays[key] = take(column, slots)
+                arrays[key] = take(column)
         return arrays
 
     def written(self) -> dict[str, np.ndarray]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -26,6 +27,8 @@ from torchrl_ext.replay.chunk import LEARNING, VALID, episode_ends
 from torchrl_ext.replay.feed import Transfer
 from torchrl_ext.replay.pools import FOLLOWS, SLIDES, FramePool
 from torchrl_ext.replay.ring import Ring, walk
+
+NARROW_BYTES = 128
 
 Tensors = dict[Key, torch.Tensor]
 
@@ -59,7 +62,7 @@ def locate(ring: Ring, anchors: np.ndarray) -> Windows:
 def gather(ring: Ring, windows: Windows, transfer: Transfer, share_frames: bool) -> Tensors:
     """Copy windows out of the ring, and pad them."""
     slots = windows.slots
-    arrays = ring.read(slots, transfer.take)
+    arrays = ring.read(_taker(slots, ring, transfer))
     _complete_flags(arrays, slots.shape)
     _pad(arrays, windows, ring.window.burn_in, ring.window.length)
     out = {
@@ -79,11 +82,34 @@ def gather(ring: Ring, windows: Windows, transfer: Transfer, share_frames: bool)
 
 def gather_steps(ring: Ring, slots: np.ndarray, transfer: Transfer) -> Tensors:
     """Single steps as they were written, less their thinned state."""
-    arrays = ring.read(slots, transfer.take)
+    arrays = ring.read(lambda array: transfer.take(array, slots))
     out = {key: transfer.send(array, ring.schema[key][0]) for key, array in arrays.items()}
     for pool in ring.stacks:
         out |= _stacks(ring, pool, slots, transfer)
     return out
+
+
+def _taker(slots: np.ndarray, ring: Ring, transfer: Transfer) -> Callable[[np.ndarray], np.ndarray]:
+    """A function from `array` to `array[slots]`.
+
+    Where windows lie mostly in one stretch of the ring, narrow rows are copied as that stretch and then
+    corrected, which streams from memory about twice as fast as row by row.
+    """
+    columns, anchor = slots.shape[1], ring.window.burn_in
+    starts = np.minimum(np.maximum(slots[:, anchor] - anchor, 0), ring.size - columns)
+    wrong = (slots - starts[:, None] != np.arange(columns)).reshape(-1).nonzero()[0]
+    right = slots.reshape(-1)[wrong]
+
+    def take(array: np.ndarray) -> np.ndarray:
+        width = array.strides[0]
+        if not array.size or width > NARROW_BYTES or 4 * len(wrong) > slots.size or columns > ring.size:
+            return transfer.take(array, slots)
+        stretches = np.ndarray(ring.size - columns + 1, f"V{width * columns}", array, 0, (width,))
+        rows = stretches[starts].view(f"V{width}")
+        rows.put(wrong, np.ndarray(ring.size, rows.dtype, array).take(right))
+        return rows.view(array.dtype).reshape(slots.shape + array.shape[1:])
+
+    return take
 
 
 def _complete_flags(arrays: Arrays, shape: tuple[int, ...]) -> None:
