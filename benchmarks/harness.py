@@ -80,7 +80,7 @@ def iterating(name, *args, between=None, warm_batches=2, warm_seconds=0, **kwarg
         collector.shutdown()
 
 
-def interleave(contenders, options, seconds=None):
+def interleave(contenders, options):
     """Median rates of the chosen contenders, which are built once and then take turns."""
     with ExitStack() as stack:
         chosen = [name for name in contenders if name in options.contenders]
@@ -88,7 +88,7 @@ def interleave(contenders, options, seconds=None):
         rates = {name: [] for name in runs}
         for _ in range(options.repeats):
             for name, run in runs.items():
-                rates[name].append(run(seconds or options.seconds))
+                rates[name].append(run(options.seconds))
     return {name: statistics.median(values) for name, values in rates.items()}
 
 

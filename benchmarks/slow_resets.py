@@ -14,6 +14,7 @@ The limit is min(rows / step, envs * episode / (episode * step + reset)), with t
 
 import math
 import time
+from argparse import Namespace
 from functools import partial
 
 from benchmarks.harness import interleave, iterating, parse_options, rate, report
@@ -52,6 +53,11 @@ SLEEPING = {
 }
 
 
+def in_short_slices(options):
+    """Without slow resets there are no cycles to cover, and taking turns evens out noise."""
+    return Namespace(contenders=options.contenders, seconds=options.seconds / 20, repeats=5 * options.repeats)
+
+
 def sleeping(row, options):
     reset, learner, names, targets = SLEEPING[row]
     step = 1 / rate(lambda: time.sleep(STEP_SECONDS) or 1, 0.5)
@@ -85,9 +91,12 @@ def sleeping(row, options):
             "stock.AsyncBatchedCollector", STEPS if reset > 1 else ENVS * STEPS, env_backend="threading"
         ),
     }
-    rates = {}
-    for name in names:  # One at a time: resets go on between batches, so a waiting contender would gain.
-        rates |= interleave({name: contenders[name]}, options, None if reset else options.seconds / 4)
+    if reset:
+        rates = {}
+        for name in names:  # One at a time: resets go on between batches, so a waiting contender would gain.
+            rates |= interleave({name: contenders[name]}, options)
+    else:
+        rates = interleave({name: contenders[name] for name in names}, in_short_slices(options))
     paced = 2 * step if learner else step
     rates["limit"] = ENVS * EPISODE / (EPISODE * paced + reset)
     if "spares" in names:
@@ -103,13 +112,11 @@ def fast(row, options):
         "wait": partial(iterating, "ours.WaitResetCollector", *args, **kwargs),
         "sync": partial(iterating, "ours.MultiSyncCollector", *args, **kwargs),
     }
-    report(row, interleave(contenders, options, options.seconds / 4), [("wait", "sync", 0.9)])
+    report(row, interleave(contenders, in_short_slices(options)), [("wait", "sync", 0.9)])
 
 
 def main():
-    options = parse_options(
-        __doc__, [*SLEEPING, "cartpole-1", "cartpole-8"], CONTENDERS, seconds=12, repeats=1
-    )
+    options = parse_options(__doc__, [*SLEEPING, "cartpole-1", "cartpole-8"], CONTENDERS, seconds=12, repeats=1)
     for row in options.rows:
         (sleeping if row in SLEEPING else fast)(row, options)
 
