@@ -32,6 +32,14 @@ def entries(data: TensorDictBase) -> Any:
     return data._tensordict.items() if type(data) is TensorDict else data.items()
 
 
+def set_unchecked(data: TensorDictBase, key: tuple[str, ...], value: Any) -> None:
+    """`data.set`, for a value that is known to have the right shape and device."""
+    if len(key) == 1 and type(data) is TensorDict:
+        data._tensordict[key[0]] = value
+    else:
+        data.set(key, value)
+
+
 def next_seed(seed: int) -> int:
     """The seed that `EnvBase.set_seed` hands to the following env."""
     return seed_generator(seed)
@@ -58,7 +66,8 @@ def transforms_needed(env: EnvBase, policy: Any) -> list[Transform]:
 
 
 def has_hooks(module: torch.nn.Module) -> bool:
-    return bool(module._forward_hooks or module._forward_pre_hooks)
+    """Whether calling the module does more than its `forward`."""
+    return bool(module._forward_hooks or module._forward_pre_hooks or module._compiled_call_impl)
 
 
 def calls_by_position(module: TensorDictModule) -> bool:
@@ -68,6 +77,10 @@ def calls_by_position(module: TensorDictModule) -> bool:
 
 def wrapped_gym_env(env: GymWrapper) -> Any:
     return env._env
+
+
+def has_categorical_actions(env: GymWrapper) -> bool:
+    return env._categorical_action_encoding
 
 
 def steps_plainly(env: GymWrapper) -> bool:
@@ -95,6 +108,10 @@ def transform_calls(transform: Transform) -> tuple[Callable[..., TensorDictBase]
     return transform._inv_call, transform._step, transform._reset
 
 
+def has_inverse(transform: Transform) -> bool:
+    return bool(transform.in_keys_inv) or type(transform)._inv_call is not Transform._inv_call
+
+
 def is_episode_buffer(name: str) -> bool:
     """Whether a transform's buffer holds frames of the episode in progress, as those of `CatFrames` do."""
     return "_cat_buffers_" in name
@@ -105,7 +122,8 @@ def unbound_copy(transform: Transform) -> Transform:
     copy = transform.clone()
     for name, buffer in transform.named_buffers(recurse=False):
         if is_lazy(buffer) or is_episode_buffer(name):
-            setattr(copy, name, torch.nn.UninitializedBuffer(device=buffer.device, dtype=buffer.dtype))
+            empty = torch.nn.UninitializedBuffer(device=buffer.device, dtype=buffer.dtype)  # type: ignore[call-arg]
+            setattr(copy, name, empty)
     if isinstance(copy, TensorDictPrimer):
         copy.expand_specs = True
     return copy

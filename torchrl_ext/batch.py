@@ -121,18 +121,30 @@ def nest(
     """
     names = [*[None] * (len(shape) - 1), "time"] if timed else None
     tree: dict[str, Any] = {}
+    nested = False
     for key, value in leaves.items():
         level = tree
-        for name in key[:-1]:
-            level = level.setdefault(name, {})
+        if len(key) > 1:
+            nested = True
+            for name in key[:-1]:
+                level = level.setdefault(name, {})
         level[key[-1]] = value
+    if not nested:
+        return unchecked_tensordict(tree, torch.Size(shape), names, device)
+    return _build(tree, (), tuple(shape), (), groups or {}, names, device)
 
-    def build(level: dict[str, Any], path: Key, extra: Sequence[int]) -> TensorDict:
-        extra = groups.get(path, extra) if groups else extra
-        for name, value in level.items():
-            if type(value) is dict:
-                level[name] = build(value, (*path, name), extra)
-        level_names = names and names + [None] * len(extra)
-        return unchecked_tensordict(level, torch.Size((*shape, *extra)), level_names, device)
 
-    return build(tree, (), ())
+def _build(
+    level: dict[str, Any],
+    path: Key,
+    shape: tuple[int, ...],
+    extra: Sequence[int],
+    groups: Mapping[Key, Sequence[int]],
+    names: list[str | None] | None,
+    device: torch.device | None,
+) -> TensorDict:
+    extra = groups.get(path, extra)
+    for name, value in level.items():
+        if type(value) is dict:
+            level[name] = _build(value, (*path, name), shape, extra, groups, names, device)
+    return unchecked_tensordict(level, torch.Size((*shape, *extra)), names and names + [None] * len(extra), device)

@@ -13,6 +13,7 @@ from tensordict import TensorDict
 from tensordict.nn import TensorDictModule, TensorDictSequential
 from torchrl.data import Bounded, Categorical, Composite, NonTensor, Unbounded
 from torchrl.envs import Compose, EnvBase, GymEnv, GymWrapper, SerialEnv, TransformedEnv
+from torchrl.modules import MLP
 
 from tests.collectors import world
 from tests.collectors.world import CUT, MASK, Count, take
@@ -43,7 +44,7 @@ class Sampled(gym.Env):
             np.sum(spaces.flatten(self.action_space, action) * 1.5 ** np.arange(spaces.flatdim(self.action_space)))
         )
         ending = self.np_random.integers(8)
-        return self.observe(), reward + isinstance(action, int), bool(ending == 0), bool(ending == 1), {}
+        return self.observe(), reward + isinstance(action, (int, np.integer)), bool(ending == 0), bool(ending == 1), {}
 
 
 def compare(make, driver, envs=1, oracle=None):
@@ -166,6 +167,52 @@ def test_transforms_that_differ_between_envs_are_not_shared():
     compare(counter(), "3 x gymnasium under 1 transforms", 3, oracle)
 
 
+def wrapped_vector(name="box", mode=AutoresetMode.SAME_STEP, categorical=True):
+    vector = SyncVectorEnv([partial(Sampled, *SPACES[name])] * 3, autoreset_mode=mode)
+    return GymWrapper(vector, categorical_action_encoding=categorical)
+
+
+@pytest.mark.parametrize("mode", [AutoresetMode.SAME_STEP, AutoresetMode.DISABLED])
+@pytest.mark.parametrize("name", ["box", "discrete"])
+def test_a_wrapped_vector_env(name, mode):
+    compare(partial(wrapped_vector, name, mode), "gymnasium")
+    chain = [rl.StepCounter, rl.InitTracker, rl.RewardSum]
+    compare(
+        lambda: TransformedEnv(wrapped_vector(name, mode), Compose(*(make() for make in chain))),
+        "gymnasium under 3 transforms",
+    )
+
+
+def test_a_call_that_changes_shared_transforms_takes_effect():
+    def make():
+        return TransformedEnv(GymWrapper(Count(lengths=(9,))), Compose(rl.StepCounter(4), rl.InitTracker()))
+
+    with MultiSyncCollector([make], frames_per_batch=12, envs_per_worker=2, backend="inline") as collector:
+        take(collector, 1)
+        collector.call_env("get_wrapper_attr", "tag")
+        assert take(collector, 1)[0]["step_count"][0, 1, :, 0].tolist() == [2, 3, 0, 1, 2, 3]
+        collector.call_env("transform[0].__setattr__", "max_steps", 2)
+        assert take(collector, 1)[0]["step_count"][0, 1, :, 0].tolist() == [0, 1] * 3
+
+
+@pytest.mark.parametrize("envs", [1, 3])
+def test_a_streamlined_network_gives_the_same_numbers(envs):
+    torch.manual_seed(0)
+    hooked = torch.nn.Linear(5, 5)
+    hooked.register_forward_hook(lambda module, inputs, output: -output)
+    layers = MLP(3, 5, num_cells=[8]), hooked, torch.nn.ReLU(), torch.nn.Linear(5, 3, bias=False), torch.nn.Tanh()
+    network = torch.nn.Sequential(*layers)
+    actor = TensorDictModule(network, ["observation"], ["action"])
+    with MultiSyncCollector(
+        [Sampled], actor, frames_per_batch=envs, envs_per_worker=envs, backend="inline"
+    ) as collector:
+        for _ in range(3):
+            step = take(collector, 1)[0][0, ..., 0]
+            assert torch.equal(step["action"], network(step["observation"].clone()))
+            for parameter in network.parameters():
+                parameter.data.mul_(1.1)
+
+
 class Doubling(GymWrapper):
     def read_reward(self, reward):
         return 2 * super().read_reward(reward)
@@ -178,7 +225,7 @@ class Doubling(GymWrapper):
         lambda: GymWrapper(Sampled(), frame_skip=2),
         lambda: GymWrapper(Sampled()).set_info_dict_reader(lambda info, data: data),
         lambda: TransformedEnv(GymWrapper(Sampled()), rl.TrajCounter()),
-        lambda: GymWrapper(SyncVectorEnv([Sampled] * 2, autoreset_mode=AutoresetMode.SAME_STEP)),
+        lambda: TransformedEnv(wrapped_vector(), rl.VecNormV2(**OBS)),
     ],
 )
 def test_anything_else_takes_the_general_driver(make):

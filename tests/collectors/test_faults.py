@@ -182,6 +182,7 @@ def test_data_that_changes_shape_or_kind_is_an_error(cls):
     assert "('action',): expected torch.int64, got torch.float32" in failure(Count, [policy(), halves])
     silent = TensorDictModule(lambda observation: observation, ["observation"], ["other"])
     assert "needs the action ('action',)" in failure(Count, [policy(), silent])
+    assert "wrap it in TensorDictModule" in failure(Count, torch.nn.Linear(4, 3))
     assert "returned str" in failure(lambda: "CartPole-v1")
 
 
@@ -228,7 +229,8 @@ class Local(gym.Wrapper):
 
 gym.register("Local-v0", Local)
 makers = [lambda: gym.make("Local-v0"), lambda: Local(hangs=True)]
-collectors = [cls(makers, frames_per_batch=8, preemptive_threshold=0.5) for cls in (MultiSyncCollector, WaitResetCollector)]
+kinds = MultiSyncCollector, WaitResetCollector
+collectors = [cls(makers, frames_per_batch=8, preemptive_threshold=0.5) for cls in kinds]
 pids = [pid for collector in collectors for pid in collector.get_distant_attr("env.pid")]
 for collector in collectors:
     for _ in zip(range(200), collector):

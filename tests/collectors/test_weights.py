@@ -39,7 +39,7 @@ def test_batches_follow_the_policy_and_sent_weights_stay():
         assert marks(collector) == [6, 5, 7] and policy.module.weight == 2
         collector.update_policy_weights_(worker_ids=2)
         assert marks(collector) == [6, 5, 2]
-        collector.update_policy_weights_()
+        collector.update_policy_weights_(TensorDict.from_module(policy))
         fill(policy, 3)
         assert marks(collector) == [3, 3, 3]
         versions = take(collector, 1)[0]["next", "policy_version"][:, 0].tolist()

@@ -36,6 +36,17 @@ _Self = TypeVar("_Self")
 Device = torch.device | str | int | None
 
 
+def _hook(name: str) -> property:
+    """A hook runs in the workers, so setting it sends it there."""
+
+    def send(self: _Collector, hook: Any) -> None:
+        with self._using_crew():
+            self._crew.ask({at: Request("set_hook", (name, hook)) for at in self._crew.places()}, remember=True)
+        self._hooks[name] = hook
+
+    return property(lambda self: self._hooks[name], send)
+
+
 class _Collector(WorkerAccess, BaseCollector):
     _wait_reset, _rejoin, _spares = False, True, 0
 
@@ -255,16 +266,7 @@ class _Collector(WorkerAccess, BaseCollector):
     def enable_profile(self, **_: Any) -> None:
         raise NotImplementedError('see stats() and plot_timeline(), or run a profiler with backend="inline"')
 
-    def _get_hook(self, name: str) -> Any:
-        return self._hooks[name]
-
-    def _set_hook(self, hook: Any, name: str) -> None:
-        with self._using_crew():
-            self._crew.ask({at: Request("set_hook", (name, hook)) for at in self._crew.places()}, remember=True)
-        self._hooks[name] = hook
-
-    pre_collect_hook = property(*(partial(f, name="pre_collect_hook") for f in (_get_hook, _set_hook)))
-    post_collect_hook = property(*(partial(f, name="post_collect_hook") for f in (_get_hook, _set_hook)))
+    pre_collect_hook, post_collect_hook = _hook("pre_collect_hook"), _hook("post_collect_hook")
 
     def __repr__(self) -> str:
         drivers = ", ".join(dict.fromkeys(seat.hello.driver for seat in self._crew.seats))

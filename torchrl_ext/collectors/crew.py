@@ -16,7 +16,7 @@ from torchrl_ext.collectors import panel as p
 from torchrl_ext.collectors.backends.base import Backend, Link
 from torchrl_ext.collectors.block import Row
 from torchrl_ext.collectors.due import Due
-from torchrl_ext.collectors.job import Failure, Job, Reply, Request, WorkerError
+from torchrl_ext.collectors.job import Example, Failure, Job, Reply, Request, WorkerError
 from torchrl_ext.collectors.seat import Seat
 
 logger = logging.getLogger("torchrl_ext")
@@ -95,9 +95,9 @@ class Crew:
         assert example
         return Row(index, example.layout, shape, [], example.arrays)
 
-    def _example(self, seat: Seat) -> Any:
+    def _example(self, seat: Seat) -> Example | None:
         examples = [seat.example, *(link.example for link in seat.links)]
-        return next((example for example in examples if example and example.has_policy_keys), None)
+        return next(filter(None, examples), None)
 
     def _twins(self, seat: Seat) -> Iterable[Seat]:
         like = seat.hello.shape, seat.hello.env_layout
@@ -205,7 +205,7 @@ def _unwrap(link: Link) -> Any:
         return pickle.loads(answer.value)
     assert answer
     if answer.summary.startswith("AttributeError"):
-        raise _MissingAttribute(*_error(link, answer).args, link.job.worker, answer.phase)
+        raise _MissingAttribute(str(_error(link, answer)), link.job.worker, answer.phase)
     raise _error(link, answer)
 
 

@@ -110,7 +110,7 @@ class Host:
 
     def update_envs(self, update: Callable[[Any], Any]) -> None:
         self.cold = True
-        envs = [new if is_env(new := update(env)) else env for env in self.envs]
+        envs: list[Any] = [new if is_env(new := update(env)) else env for env in self.envs]
         replaced = [(old, new) for old, new in zip(self.envs, envs) if new is not old]
         driver = self._make_driver(envs)
         if Step(driver.specs).layout() != self.env_layout or driver.specs.batch_size != self.step.shape:
@@ -133,6 +133,8 @@ class Host:
         for env in self.envs if path.startswith("env") else self.envs[:1]:
             value = resolve(SimpleNamespace(env=_Attributes(env, self.driver.specs), policy=self.policy), path)
             found.append(fetched(value) if call is None else value(*call[0], **call[1]))
+        if call is not None and self.driver.outdated():
+            self.update_envs(lambda env: None)
         return found
 
     def set_hook(self, name: str, hook: Any) -> None:
@@ -140,7 +142,7 @@ class Host:
         self.hooked = bool(self.pre_collect_hook or self.post_collect_hook)
 
     def state_dict(self, with_weights: bool) -> dict[str, Any]:
-        envs = [_plain(env.state_dict()) if isinstance(env, EnvBase) else {} for env in self.envs]
+        envs: list[Any] = [_plain(env.state_dict()) if isinstance(env, EnvBase) else {} for env in self.envs]
         weights = named_tensors(self.module) if with_weights else {}
         return {"envs": envs, "weights": {name: tensor.detach().cpu() for name, tensor in weights.items()}}
 

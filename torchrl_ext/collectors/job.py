@@ -88,11 +88,10 @@ class Hello:
 
 @dataclass(frozen=True)
 class Example:
-    """A valid step, for bubbles to repeat until the worker has taken a real one."""
+    """The first observation and action, for bubbles to repeat until the worker has taken a real one."""
 
     layout: Layout
     arrays: Arrays
-    has_policy_keys: bool
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,8 @@ from torchrl.envs import EnvBase
 from torchrl.modules import Actor, RandomPolicy, SafeModule, set_exploration_modules_spec_from_env
 
 from torchrl_ext._private import calls_by_position, has_hooks
-from torchrl_ext.batch import TRAJ_IDS, Key, as_key, to_torch
+from torchrl_ext.batch import TRAJ_IDS, Key, as_key
+from torchrl_ext.collectors.layers import direct_call, streamline
 from torchrl_ext.collectors.step import Step
 
 Call = tuple[Callable[..., Any], list[Key], list[Key]]  # a function of tensors, its in_keys, its out_keys
@@ -39,6 +40,8 @@ class PolicyRunner:
             set_exploration_modules_spec_from_env(policy, specs)
         elif isinstance(policy, RandomPolicy):
             policy.set_action_spec_from_env(specs)
+        if isinstance(policy, torch.nn.Module) and compile_options is None:
+            streamline(policy)
         self.step, self.device = step, device
         self._policy = policy
         self._calls = _plain_calls(policy) if trust or _takes_tensordict(policy, step) else _wrap(policy, step)
@@ -51,9 +54,14 @@ class PolicyRunner:
         self._writable = step.state | {as_key(key) for key in getattr(policy, "out_keys", ())}
         self._inputs: list[Key] = []
         self._first = True
+        self._only: tuple[Callable[..., Any], Key, Key] | None = None  # one tensor in, one out
 
     def __call__(self, at: Any) -> None:
         step = self.step
+        if self._only:
+            call, source, target = self._only
+            step.set(target, call(step.get(source, at)), at)
+            return
         outputs = self._call_on_tensors(at) if self._calls else self._call_on_tensordict(at)
         if self._first:
             self._adopt(outputs, at)
@@ -61,14 +69,13 @@ class PolicyRunner:
             step.set(key, value, at)
 
     def _call_on_tensors(self, at: Any) -> dict[Key, Any]:
-        arrays, dtypes = self.step.arrays, self.step.dtypes
         outputs: dict[Key, Any] = {}
         for call, in_keys, out_keys in self._calls or ():
             inputs = []
             for key in in_keys:
                 value = outputs.get(key)
-                if value is None and key in arrays:
-                    value = to_torch(arrays[key][at].copy(), dtypes[key])  # type: ignore[arg-type]
+                if value is None and key in self.step.arrays:
+                    value = self.step.get(key, at)
                     value = value if self.device is None else value.to(self.device)
                 elif value is None and self._first:
                     return self._fall_back(at)
@@ -76,6 +83,8 @@ class PolicyRunner:
             result = call(*inputs)
             if type(result) is torch.Tensor and len(out_keys) == 1:
                 outputs[out_keys[0]] = result
+                if len(self._calls or ()) == len(in_keys) == 1 and self.device is None:
+                    self._only = call, in_keys[0], out_keys[0]
                 continue
             if not isinstance(self._policy, TensorDictModuleBase) and isinstance(result, tuple):
                 out_keys += [(f"output{i}",) for i in range(len(out_keys), len(result))]
@@ -141,7 +150,7 @@ def _plain_calls(policy: Any) -> list[Call] | None:
     if type(policy) in (TensorDictModule, SafeModule, Actor):
         if policy.inplace is not True or not calls_by_position(policy):
             return None
-        return [(policy.module, list(map(as_key, policy.in_keys)), list(map(as_key, policy.out_keys)))]
+        return [(direct_call(policy.module), list(map(as_key, policy.in_keys)), list(map(as_key, policy.out_keys)))]
     if type(policy) is not TensorDictSequential or policy.partial_tolerant or policy.inplace not in (None, True):
         return None
     parts = [_plain_calls(policy[i]) for i in range(len(policy))]
@@ -153,8 +162,16 @@ def _plain_calls(policy: Any) -> list[Call] | None:
 def _takes_tensordict(policy: Any, step: Step) -> bool:
     if isinstance(policy, (TensorDictModuleBase, RandomPolicy)):
         return True
-    required = [p.name for p in _parameters(policy) if p.default is p.empty]
-    return not required or any((name,) not in step.observed for name in required)
+    required = [p for p in _parameters(policy) if p.default is p.empty]
+    if required and all((p.name,) in step.observed for p in required):
+        return False
+    names = [p.name for p in required if "TensorDict" not in str(p.annotation)]
+    if isinstance(policy, torch.nn.Module) and not set(names) <= {"td", "tensordict", "args", "kwargs"}:
+        raise TypeError(
+            f"the policy's forward takes {names}, which are not observation keys; wrap it in "
+            "TensorDictModule(policy, in_keys=..., out_keys=...), or pass trust_policy=True if it takes a tensordict"
+        )
+    return True
 
 
 def _wrap(policy: Any, step: Step) -> list[Call]:

@@ -117,9 +117,9 @@ class WorkerAccess:
                 self._publisher.follow(workers)
             elif type(value) is dict and value and not any(isinstance(key, str) for key in value):
                 each = [(self._workers(worker), own) for worker, own in value.items()]
-                self._publisher.send([update for update in each if update[0][0] in workers], prefix)
+                self._publisher.send([update for update in each if update[0][0] in workers], prefix, chosen=True)
             else:
-                self._publisher.send([(workers, value)], prefix)
+                self._publisher.send([(workers, value)], prefix, chosen=worker_ids is not None)
 
     def _workers(self, ids: Any) -> list[int]:
         if ids is None:

@@ -16,6 +16,7 @@ from torchrl_ext.batch import DONE_NAMES, Arrays, Key, as_key, nest, to_numpy, t
 from torchrl_ext.collectors.layout import Field, Layout
 
 _RANK = {"b": 0, "i": 0, "u": 0, "f": 1, "c": 2}
+_FEW = 4
 
 
 def leaves(data: TensorDictBase, prefix: Key = (), groups: dict[Key, Any] | None = None) -> dict[Key, Any]:
@@ -63,6 +64,7 @@ class Step:
         self.size = env.batch_size.numel()
         self.arrays: Arrays = {}
         self.dtypes: dict[Key, torch.dtype | None] = {}
+        self._numpy_dtypes: dict[Key, torch.dtype | None] = {}  # those that numpy has too
         self.groups: dict[Key, tuple[int, ...]] = {}
         self.sealed = False
         try:
@@ -89,6 +91,7 @@ class Step:
         field = Field(key, tuple(shape), dtype)
         self.arrays[key] = np.zeros((*self.shape, *field.shape), field.numpy_dtype)
         self.dtypes[key] = dtype
+        self._numpy_dtypes[key] = None if dtype is torch.bfloat16 else dtype
 
     def layout(self) -> Layout:
         fields = {
@@ -123,8 +126,12 @@ class Step:
         for key in self._carried_objects:
             self.arrays[key][at] = self.arrays[("next", *key)][at]
 
+    def get(self, key: Key, at: Any = ...) -> Any:
+        array = (self.arrays[key] if at is ... else self.arrays[key][at]).copy()
+        return torch.from_numpy(array) if self._numpy_dtypes[key] else to_leaf(array, self.dtypes[key])
+
     def copies(self, keys: Iterable[Key], at: Any = ...) -> dict[Key, Any]:
-        return {key: to_leaf(self.arrays[key][at].copy(), self.dtypes[key]) for key in keys}
+        return {key: self.get(key, at) for key in keys}
 
     def tensordict(self, values: dict[Key, Any], at: Any = ...) -> TensorDict:
         return nest(values, self._shape(at), self.groups, timed=False)
@@ -144,6 +151,12 @@ class Step:
 
     def set(self, key: Key, value: Any, at: Any = ...) -> None:
         """Store a tensor or a non-tensor entry."""
+        if at is ... and type(value) is torch.Tensor and value.dtype is self._numpy_dtypes.get(key):
+            target = self.arrays[key]
+            if value.shape == target.shape:
+                # For a few numbers, a list is the cheaper way out of torch.
+                target[...] = value.tolist() if target.size <= _FEW else value.numpy(force=True)
+                return
         dtype = value.dtype if isinstance(value, torch.Tensor) else None
         if key not in self.dtypes:
             if key[-1] in ("_reset", "_step"):

@@ -55,13 +55,18 @@ class Publisher:
             for worker in group:
                 self.holdings[worker].pinned = False
 
-    def send(self, updates: Sequence[tuple[Sequence[int], Any]], prefix: str = "") -> None:
-        """Send each set of weights to its workers, where they stay. If any set is wrong, none is sent."""
-        checked = [(workers, given, self._checked(workers, _flatten(given, prefix))) for workers, given in updates]
-        for workers, given, weights in checked:
+    def send(self, updates: Sequence[tuple[Sequence[int], Any]], prefix: str, chosen: bool) -> None:
+        """Send each set of weights to its workers, where they stay. If any set is wrong, none is sent.
+
+        The policy's own tensors, sent to all rather than to `chosen` workers, leave them following it.
+        """
+        checked = [(workers, self._checked(workers, _flatten(given, prefix))) for workers, given in updates]
+        for workers, weights in checked:
             self._put(workers, weights, 1)
-            for worker in workers:
-                self.holdings[worker].pinned = given is not self.holdings[worker].source
+            for group in self._groups(workers, lambda holding: id(holding.source)):
+                pinned = chosen or not _belong_to(weights, self.holdings[group[0]].source)
+                for worker in group:
+                    self.holdings[worker].pinned = pinned
 
     def _checked(self, workers: Sequence[int], weights: Weights) -> Weights:
         for worker in workers:
@@ -134,6 +139,11 @@ class Publisher:
                 if name in state["policy"]:
                     tensor.detach().copy_(state["policy"][name])
             self._put([worker], state["weights"], 0)
+
+
+def _belong_to(weights: Weights, module: torch.nn.Module | None) -> bool:
+    own = {} if module is None else named_tensors(module)
+    return all(name in own and own[name].data_ptr() == tensor.data_ptr() for name, tensor in weights.items())
 
 
 def _flatten(weights: Any, prefix: str) -> dict[str, torch.Tensor]:

@@ -35,6 +35,7 @@ from torchrl_ext.collectors.ring import Ring, Span
 from torchrl_ext.collectors.shelf import Weights
 
 _INSTANT_RESET_NS = 1_000_000  # too quick to be worth putting off until the rest of the group has finished
+_QUICK_RESETS_TRUSTED = 8  # until so many in a row were quick, steps go to the replay before each reset
 _THROTTLE_WAIT_S = 0.05
 
 
@@ -68,7 +69,7 @@ class Worker:
         self.ring: Ring | None = None
         self._ended: Mask | None = None  # envs that wait for their reset
         self._owes_turn = self._must_save = False
-        self._answered = self._stamp = self._grant = self._resets = self._reset_ns = 0
+        self._answered = self._stamp = self._grant = self._resets = self._reset_ns = self._quick_resets = 0
 
     @contextmanager
     def modes(self) -> Iterator[None]:
@@ -90,9 +91,7 @@ class Worker:
         self.panel.use_lanes(self._lanes)
         self._hooked = self.panel.produced.copy()
         self._bind()
-        self._returns = [np.zeros(reward.shape) for reward in self._rewards]
-        if settings.preempted:
-            self._send_example(from_specs=True)
+        self._returns = [np.zeros(reward.shape, np.result_type(reward, np.float32)) for reward in self._rewards]
         shapes = host.weight_shapes()
         hello = Hello(self.step.shape, self.length, self._lanes, driver.lags, driver.name, host.env_layout, shapes)
         self.panel.enter(p.IDLE)
@@ -102,7 +101,7 @@ class Worker:
         step = self.step
         flat = {key: a.reshape(step.size, *a.shape[len(step.shape) :]) for key, a in step.arrays.items()}
         self._done, self._traj_ids, self._episode_step = flat[DONE], flat[TRAJ_IDS], flat[EPISODE_STEP]
-        self._rewards = [flat[key] for key in step.rewards]
+        self._rewards = [flat[key][:, 0] if flat[key].shape[1:] == (1,) else flat[key] for key in step.rewards]
         self._one = np.ones(step.size, np.int64)
 
     def advance(self) -> bool:
@@ -152,7 +151,7 @@ class Worker:
             for key, action in host.driver.random_actions().items():
                 step.set(key, action[at].reshape(step.arrays[key][at].shape), at)
         if self.ring is None and self.job.settings.preempted:
-            self._send_example(from_specs=False)
+            self._send_example()
 
         panel.enter(p.STEP)
         host.driver.step(active)
@@ -168,7 +167,7 @@ class Worker:
         host.driver.carry()
         if self._lags and self._ended is not None:
             self._reset()
-        if np.count_nonzero(self._done):
+        if b"\1" in self._done.tobytes():  # several times quicker than any()
             self._end_episodes(active)
 
     def _store(self, active: Mask | None) -> None:
@@ -203,12 +202,13 @@ class Worker:
         return self.ring
 
     def _end_episodes(self, active: Mask | None) -> None:
-        ended = self._done.reshape(self.step.size, -1).any(1)
+        flags = self._done.reshape(self.step.size, -1)
+        ended: Any = flags[:, 0].copy() if flags.shape[1] == 1 else flags.any(1)
         if active is not None:
             ended &= active
         finished = ended.nonzero()[0].tolist()
         for i in finished:
-            self.panel.log_return(sum(total[i].sum() for total in self._returns))
+            self.panel.log_return(sum(total[i] if total.ndim == 1 else total[i].sum() for total in self._returns))
         if finished:
             self._ended = ended if self._ended is None else self._ended | ended
             self._owes_turn, self._grant = self.job.settings.one_episode, self.words[p.GRANT]
@@ -218,7 +218,7 @@ class Worker:
         words, panel = self.words, self.panel
         resets = words[p.AWAKE] and (self.host.cold or (self._ended is not None and not self._lags))
         unsaved = words[MODE] != p.RELAYED and (panel.produced > panel.saved).any()
-        urgent = self._must_save or self._owes_turn or not resets or self._reset_ns > RESET_GRACE_NS
+        urgent = self._must_save or self._owes_turn or not resets or self._quick_resets < _QUICK_RESETS_TRUSTED
         if unsaved and urgent and words[MODE] == p.DIRECT:
             self.save(_THROTTLE_WAIT_S)
         elif self._owes_turn and not unsaved:
@@ -253,7 +253,9 @@ class Worker:
             for total in self._returns:
                 total[i] = 0
         self._ended = None
-        self._reset_ns = self.panel.enter(p.IDLE)
+        took = self.panel.enter(p.IDLE)
+        self._reset_ns = took // len(begun)
+        self._quick_resets = 0 if took > RESET_GRACE_NS else self._quick_resets + 1
         if not words[p.READY]:
             words[p.READY] = True
             self.port.ring_bell()
@@ -295,16 +297,11 @@ class Worker:
         for key in VERSION_KEYS if self.job.settings.track_policy_version else ():
             self.step.arrays[key][...] = version
 
-    def _send_example(self, from_specs: bool) -> None:
-        step = self.step
-        if from_specs:
-            step.write(self.host.driver.specs.full_observation_spec.rand())
-            for key, action in self.host.driver.random_actions().items():
-                step.set(key, action)
-        layout = step.layout()
+    def _send_example(self) -> None:
+        step, layout = self.step, self.step.layout()
         arrays = {f.key: step.arrays[f.key].reshape(step.size, *f.shape).copy() for f in layout.fields}
         arrays.update({("next", *key): arrays[key] for key in layout.carried})
-        self.port.send(Example(layout, arrays, not from_specs or not self.host.act))
+        self.port.send(Example(layout, arrays))
 
     def _answer(self) -> None:
         self._answered += 1
@@ -327,10 +324,14 @@ class Worker:
         self.words[p.BEAT] = monotonic_ns()
 
     def close(self) -> None:
-        if self.closing and self.words[MODE] == p.DIRECT and (self.panel.produced > self.panel.saved).any():
-            self.save(None)
-        self.panel.enter(p.CLOSE)
-        self.host.close()
+        """Finished steps still reach the replay, unless writing them is what failed."""
+        words, panel = self.words, self.panel
+        try:
+            if words[MODE] == p.DIRECT and words[p.PHASE] != p.WRITE and (panel.produced > panel.saved).any():
+                self.save(None)
+        finally:
+            panel.enter(p.CLOSE)
+            self.host.close()
 
 
 def describe(error: BaseException, panel: p.Panel, fatal: bool = True) -> Failure:

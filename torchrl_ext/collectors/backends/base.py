@@ -41,7 +41,7 @@ class Link(ABC):
             self.taken = np.zeros(message.lanes, np.int64)
             self.hello = message
         elif isinstance(message, Example):
-            self.example = Example(self._shared(message.layout), message.arrays, message.has_policy_keys)
+            self.example = Example(self._shared(message.layout), message.arrays)
         elif isinstance(message, Sealed):
             assert self.hello
             self.ring = Ring(self.panel, self._shared(message.layout), math.prod(self.hello.shape), self.hello.length)

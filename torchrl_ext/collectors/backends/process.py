@@ -13,8 +13,9 @@ import time
 import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from multiprocessing.connection import Connection
+from multiprocessing.connection import Connection, wait
 from multiprocessing.reduction import DupFd, ForkingPickler
+from multiprocessing.util import register_after_fork
 from typing import Any
 
 import cloudpickle
@@ -39,6 +40,9 @@ class ProcessBackend(Backend):
         self.context = multiprocessing.get_context("forkserver")
         self.context.set_forkserver_preload(["torchrl_ext.collectors.backends.preload"])
         self.bell = _eventfd(self)
+        # Nothing is ever written. Workers die when the last copy of the writing end closes: see _die_with_parent.
+        self.lifeline, self._held_end = self.context.Pipe(duplex=False)
+        register_after_fork(self._held_end, Connection.close)
         self._watched: tuple[list[ProcessLink], Any, dict[int, ProcessLink]] = ([], None, {})
 
     def start(self, job: Job) -> Link:
@@ -80,7 +84,7 @@ class ProcessLink(Link):
         self._alarm = _eventfd(self)
         self.connection, far_end = backend.context.Pipe()
         with far_end, open(os.memfd_create("torchrl_ext-job"), "wb") as parcel, _importable_main():
-            fds = map(_Passed, (self.panel.fd, self._alarm, backend.bell, backend.shelf.fd))
+            fds = map(_Passed, (backend.lifeline.fileno(), self.panel.fd, self._alarm, backend.bell, backend.shelf.fd))
             arguments = (_Parcel(job, parcel), dict(os.environ), far_end, *fds)
             # Not a daemon, so that envs can start processes of their own.
             self.process = backend.context.Process(target=_main, args=arguments, name=f"worker {job.worker}")
@@ -194,8 +198,8 @@ class _Port:
             yield self._shelf.read(self.panel.words[p.REGION])
 
 
-def _main(parcel: int, environment: dict[str, str], connection: Connection, *fds: int) -> None:
-    _die_with_parent()
+def _main(parcel: int, environment: dict[str, str], connection: Connection, lifeline: int, *fds: int) -> None:
+    _die_with_parent(lifeline)
     signal.signal(signal.SIGTERM, _exit_on_signal)
     os.environ.clear()
     os.environ.update(environment)
@@ -210,16 +214,16 @@ def _exit_on_signal(number: int, _: Any) -> None:
     raise SystemExit(f"ended by {signal.Signals(number).name}")
 
 
-def _die_with_parent() -> None:
+def _die_with_parent(lifeline: int) -> None:
     """Have the kernel kill this process, and those it starts, when the parent's end of a pipe closes.
 
     That needs no thread, so it also ends a worker that hangs holding the GIL. The group of its own also keeps
     Ctrl-C from reaching the worker.
     """
     os.setpgid(0, 0)
-    parent: Any = multiprocessing.parent_process()
-    fcntl.fcntl(parent.sentinel, fcntl.F_SETOWN, -os.getpid())
-    fcntl.fcntl(parent.sentinel, fcntl.F_SETSIG, signal.SIGKILL)
-    fcntl.fcntl(parent.sentinel, fcntl.F_SETFL, os.O_ASYNC)
-    if not parent.is_alive():
+    own = os.open(f"/proc/self/fd/{lifeline}", os.O_RDONLY | os.O_NONBLOCK)  # an open file has one owner
+    fcntl.fcntl(own, fcntl.F_SETOWN, -os.getpid())
+    fcntl.fcntl(own, fcntl.F_SETSIG, signal.SIGKILL)
+    fcntl.fcntl(own, fcntl.F_SETFL, os.O_ASYNC)
+    if wait([lifeline], 0):
         os._exit(1)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 from torchrl.envs import EnvBase
@@ -47,5 +48,9 @@ class Driver(ABC):
         """Called after a stored step was carried over, for what that leaves out."""
         return
 
-    def random_actions(self) -> dict[Key, object]:
+    def outdated(self) -> bool:
+        """Whether the envs' transforms were changed since this driver copied them."""
+        return False
+
+    def random_actions(self) -> dict[Key, Any]:
         return leaves(self.specs.rand_action())

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Sequence
+from importlib import import_module
 from typing import Any
 
 from torchrl.envs import Compose, EnvBase, InitTracker, StepCounter, Transform, TransformedEnv
@@ -27,12 +28,10 @@ def make_driver(envs: Sequence[Any], policy: Any, max_steps: int | None, separat
                 f"the env factory returned {type(env).__name__}; "
                 "expected a TorchRL EnvBase, a gymnasium.Env or a gymnasium VectorEnv"
             )
-    fast = None
-    if "gymnasium" in sys.modules:
-        from torchrl_ext.collectors.drivers import fast
+    # Gymnasium is optional, and an env that uses it has imported it.
+    fast: Any = import_module("torchrl_ext.collectors.drivers.fast") if "gymnasium" in sys.modules else None
     equipped = [
-        _equip(env if isinstance(env, EnvBase) else fast.as_torchrl(env), policy, max_steps, env)  # type: ignore[union-attr]
-        for env in envs
+        _equip(env if isinstance(env, EnvBase) else fast.as_torchrl(env), policy, max_steps, env) for env in envs
     ]
     if fast and len(envs) > 1 and (fused := fast.fuse(equipped, separate)):
         return fused

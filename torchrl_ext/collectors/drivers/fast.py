@@ -7,14 +7,33 @@ from typing import Any
 
 import gymnasium
 from gymnasium.vector import SyncVectorEnv, VectorEnv
-from torchrl.envs import Compose, EnvBase, GymEnv, GymWrapper, InitTracker, SerialEnv, Transform, TransformedEnv
+from torchrl.envs import (
+    Compose,
+    EnvBase,
+    GymEnv,
+    GymWrapper,
+    InitTracker,
+    SerialEnv,
+    Transform,
+    TransformedEnv,
+    VecGymEnvTransform,
+)
+from torchrl.envs.libs.gym import terminal_obs_reader
 
-from torchrl_ext._private import SpecsOnly, serial_members, steps_plainly, unbound_copy, wrapped_gym_env
+from torchrl_ext._private import (
+    SpecsOnly,
+    has_categorical_actions,
+    serial_members,
+    steps_plainly,
+    unbound_copy,
+    wrapped_gym_env,
+)
 from torchrl_ext.collectors.drivers.base import Driver
 from torchrl_ext.collectors.drivers.choose import peel
 from torchrl_ext.collectors.drivers.gym import GymDriver, VectorDriver
 from torchrl_ext.collectors.drivers.spaces import Translation, translate
 from torchrl_ext.collectors.drivers.transformed import TransformedDriver, is_per_env, is_tested, same_settings
+from torchrl_ext.collectors.step import Step
 
 
 class _VectorSpecs(SpecsOnly):
@@ -47,11 +66,15 @@ def as_torchrl(env: gymnasium.Env | VectorEnv) -> EnvBase:
 def single(env: EnvBase) -> Driver | None:
     """A fast driver for one TorchRL env, batched or not."""
     transforms, core = peel(env)
-    if not all(map(is_tested, transforms)) and type(core) is not _VectorSpecs:
-        return None
     if type(core) is _VectorSpecs:
         return _vector(core, transforms, env)
-    if type(core) is SerialEnv and (core.device is None or core.device.type == "cpu"):
+    if core.device is not None and core.device.type != "cpu":
+        return None
+    if type(core) is GymWrapper and type(wrapped_gym_env(core)) is SyncVectorEnv:
+        return _wrapped_sync_vector(core, transforms, env)
+    if not all(map(is_tested, transforms)):
+        return None
+    if type(core) is SerialEnv:
         members = serial_members(core)
         if not transforms:
             return fuse(members, separate=False)
@@ -74,7 +97,28 @@ def fuse(envs: Sequence[EnvBase], separate: bool, outer: Sequence[Transform] = (
         return None
     base = SpecsOnly(cores[0], (len(cores),))
     copies = [unbound_copy(transform) for transform in (*chain, *outer)]
-    return _gym(cores, base, copies, TransformedEnv(base, Compose(*copies)) if copies else base)
+    driver = _gym(cores, base, copies, TransformedEnv(base, Compose(*copies)) if copies else base)
+    if isinstance(driver, TransformedDriver):
+        driver.stand_in_for(lambda: [[*peel(env)[0], *outer] for env in envs])
+    return driver
+
+
+def _wrapped_sync_vector(core: GymWrapper, transforms: list[Transform], env: EnvBase) -> Driver | None:
+    """`GymWrapper(SyncVectorEnv(...))`, which adds a reader and a transform of its own to find final observations."""
+    readers, first = list(map(type, core.info_dict_reader)), list(map(type, transforms[:1]))
+    if readers and (readers, first) != ([terminal_obs_reader], [VecGymEnvTransform]):
+        return None
+    outer = transforms[len(readers) :]
+    if not all(is_tested(transform) and is_per_env(transform) for transform in outer):
+        return None
+    categorical = has_categorical_actions(core)
+    members = [GymWrapper(raw, categorical_action_encoding=categorical) for raw in wrapped_gym_env(core).envs]
+    driver = fuse(members, separate=False, outer=outer)
+    if not driver or Step(driver.specs).layout() != Step(env).layout():
+        return None
+    inner: Any = getattr(driver, "inner", driver)
+    inner.counts_seeds_up = True
+    return driver
 
 
 def _gym(cores: Sequence[Any], base: EnvBase, transforms: list[Transform], env: EnvBase) -> Driver | None:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torchrl.envs import EnvBase, Transform
 
-from torchrl_ext._private import SpecsOnly, step_includes_reset
+from torchrl_ext._private import SpecsOnly, set_unchecked, step_includes_reset
 from torchrl_ext.batch import DONE_NAMES, Key, as_key
 from torchrl_ext.collectors.drivers.base import Driver, Mask
 from torchrl_ext.collectors.step import Step
@@ -21,6 +21,7 @@ class TorchRLDriver(Driver):
 
     def __init__(self, env: EnvBase, transforms: Sequence[Transform]) -> None:
         self.env = self.specs = env
+        self._device = env.device
         self._whole = step_includes_reset(env, transforms)
         done_keys = [as_key(key) for key in env.done_keys]
         self._nested_done = [] if ("done",) in done_keys else done_keys
@@ -39,8 +40,9 @@ class TorchRLDriver(Driver):
 
     def step(self, active: Mask | None) -> None:
         env, current = self.env, self._current
-        for key, value in self.data.copies(self.data.outputs, self.at).items():
-            current.set(key, value if env.device is None else value.to(env.device))
+        for key in self.data.outputs:
+            value = self.data.get(key, self.at)
+            set_unchecked(current, key, value if self._device is None else value.to(self._device))
         if self._whole:
             stepped, self._current = env.step_and_maybe_reset(current)
         else:
@@ -100,6 +102,9 @@ class GroupDriver(Driver):
     def carry(self) -> None:
         for member in self.members:
             member.carry()
+
+    def outdated(self) -> bool:
+        return any(member.outdated() for member in self.members)
 
     def random_actions(self) -> dict[Key, Any]:
         drawn: list[Any] = [member.random_actions() for member in self.members]

@@ -11,12 +11,12 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, VectorEnv
 from torchrl.envs import EnvBase
 
 from torchrl_ext._private import next_seed
-from torchrl_ext.batch import DONE, DONE_NAMES, IS_INIT, REWARD, TERMINATED, TRUNCATED
+from torchrl_ext.batch import DONE, DONE_NAMES, IS_INIT, REWARD, TERMINATED, TRUNCATED, Key
 from torchrl_ext.collectors.drivers.base import Driver, Mask
 from torchrl_ext.collectors.drivers.spaces import Translation
 from torchrl_ext.collectors.step import Step
 
-_FLAGS = [(*prefix, name) for prefix in ((), ("next",)) for name in DONE_NAMES]
+_FLAGS: list[Key] = [(*prefix, name) for prefix in ((), ("next",)) for name in DONE_NAMES]
 
 
 class _Raw(Driver):
@@ -48,20 +48,26 @@ class GymDriver(_Raw):
 
     name = "gymnasium"
     partial = True
+    counts_seeds_up = False  # as a `GymWrapper` over a vector env does
 
     def __init__(self, envs: Sequence[Env], specs: EnvBase, translation: Translation) -> None:
         super().__init__(specs, translation)
         self.envs = envs
         self._seeds: list[int | None] = [None] * len(envs)
         self._batched = bool(specs.batch_size)
-        self._one_integer = not translation.actions[0].path and translation.actions[0].discrete
+        first = translation.actions[0]
+        self._one_integer = not first.path and first.discrete and first.one_hot is None
 
     def attach(self, step: Step, beat: Callable[[], None] | None, member: int | None = None) -> None:
         super().attach(step, beat, member)
+        self._bound: bool | None = None
         lead = () if member is None else (member,)
         self._places = [(*lead, i, ...) for i in range(len(self.envs))] if self._batched else [self.at]
 
     def seed(self, seed: int, static: bool) -> int:
+        if self.counts_seeds_up:
+            self._seeds = list(range(seed, seed + len(self.envs)))
+            return seed if static else next_seed(seed)
         for i in range(len(self.envs)):
             self._seeds[i] = seed
             seed = seed if static else next_seed(seed)
@@ -82,26 +88,44 @@ class GymDriver(_Raw):
             self.beat()
         return self.envs[i].reset(**options)[0]
 
+    def _bind(self) -> None:
+        """Look each env's arrays up once. Sealing the step moves them."""
+        arrays, self._bound = self.data.arrays, self.data.sealed
+        (leaf, key), *more = self._next
+        self._plain = not more and not leaf.path and leaf.one_hot is None  # the observation is one array
+        self._observations = [arrays[key][at] for at in self._places]
+        self._rewards = arrays[REWARD][self.at].reshape(len(self.envs))
+        self._action = arrays[self.translation.actions[0].key][self.at]
+
     def step(self, active: Mask | None) -> None:
-        values, batched = self._actions(), self._batched
+        if self._bound is not self.data.sealed:
+            self._bind()
+        envs, beat, plain, rewards, targets = self.envs, self.beat, self._plain, self._rewards, self._observations
         if self._one_integer:
-            actions = values[0].reshape(-1).tolist() if batched else (values[0].item(),)
-        elif batched:
-            actions = [self.translation.action([v[i, ...] for v in values]) for i in range(len(self.envs))]
+            actions = self._action.tolist() if self._batched else (self._action.item(),)
         else:
-            actions = (self.translation.action(values),)
-        arrays, put, beat, envs, places = self.data.arrays, self.data.put, self.beat, self.envs, self._places
-        rewards = arrays[REWARD]
+            actions = self._decoded_actions()
+        shape, dtype = targets[0].shape, targets[0].dtype
         for i in range(len(envs)) if active is None else active.nonzero()[0].tolist():
             if beat:
                 beat()
             observation, reward, terminated, truncated, _ = envs[i].step(actions[i])
-            at = places[i]
-            for leaf, key in self._next:
-                put(key, leaf.encode(observation), at)
-            rewards[at] = reward
+            rewards[i] = reward.item() if type(reward) is np.ndarray else reward
+            if plain and type(observation) is np.ndarray and observation.shape == shape and observation.dtype is dtype:
+                targets[i][...] = observation
+            else:
+                for leaf, key in self._next:
+                    self.data.put(key, leaf.encode(observation), self._places[i])
             if terminated or truncated:
+                arrays, at = self.data.arrays, self._places[i]
                 arrays[DONE][at], arrays[TERMINATED][at], arrays[TRUNCATED][at] = True, terminated, truncated
+
+    def _decoded_actions(self) -> Any:
+        values, first = self._actions(), self.translation.actions[0]
+        if not first.path:
+            return values[0].reshape(-1).tolist() if first.discrete else values[0] if self._batched else values
+        rows = [[value[i, ...] for value in values] for i in range(len(self.envs))] if self._batched else [values]
+        return [self.translation.action(row) for row in rows]
 
 
 class VectorDriver(_Raw):
@@ -121,6 +145,7 @@ class VectorDriver(_Raw):
         self.lags = mode is AutoresetMode.NEXT_STEP and not self.resets_on_request
         self._same_step = mode is AutoresetMode.SAME_STEP
         self._seed: int | list[int] | None = None
+        self._ended = np.zeros(env.num_envs, bool)
 
     def seed(self, seed: int, static: bool) -> int:
         seeds = []
@@ -153,8 +178,8 @@ class VectorDriver(_Raw):
         action = self.translation.action(self._actions())
         self._observation, reward, terminated, truncated, info = self.env.step(action)
         self._ended = np.logical_or(terminated, truncated)
-        for key, value in ((REWARD, reward), (TERMINATED, terminated), (TRUNCATED, truncated), (DONE, self._ended)):
-            self.data.put(key, np.asarray(value)[:, None], self.at)
+        for name, value in ((REWARD, reward), (TERMINATED, terminated), (TRUNCATED, truncated), (DONE, self._ended)):
+            self.data.put(name, np.asarray(value)[:, None], self.at)
         for leaf, key in self._next:
             self.data.put(key, leaf.encode(self._observation), self.at)
             for i in self._ended.nonzero()[0] if self._same_step else ():

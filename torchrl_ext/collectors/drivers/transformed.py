@@ -11,7 +11,8 @@ import torchrl.envs as rl
 from tensordict import TensorDictBase
 from torch.nn.parameter import is_lazy
 
-from torchrl_ext._private import transform_calls, unbound_copy
+from torchrl_ext._private import has_inverse, set_unchecked, transform_calls, unbound_copy
+from torchrl_ext.batch import DONE, DONE_NAMES, Key, to_numpy
 from torchrl_ext.collectors.drivers.base import Driver, Mask
 from torchrl_ext.collectors.step import Step, leaves
 
@@ -62,16 +63,31 @@ class TransformedDriver(Driver):
         self.inner, self.specs, self.lags = inner, specs, inner.lags
         self.name = f"{inner.name} under {len(transforms)} transforms"
         inverses, self._steps, self._resets = zip(*map(transform_calls, transforms))
-        self._inverses = inverses[::-1]
-        self._raw = raw = Step(inner.specs)
-        self._raw_next = [key for key in raw.arrays if key[0] == "next"]
-        self._shape = tuple(specs.batch_size)
+        self._inverses = [inverse for inverse, own in zip(inverses, transforms) if has_inverse(own)][::-1]
+        self._originals: Callable[[], list[list[rl.Transform]]] = list
+        self._raw = Step(inner.specs)
+        self._observed = [key for key in self._raw.observed if key[-1] not in DONE_NAMES]
+        self._raw_next = [(key, ("next", *key)) for key in (*self._observed, ("reward",))]
+        # None of these transforms writes into a flag, so one tensor serves for all that are False.
+        self._no = torch.zeros(*specs.batch_size, 1, dtype=torch.bool)
+        self._flags: dict[Key, Any] = {(name,): self._no for name in DONE_NAMES}
+        self._not_init: dict[Key, Any] = {
+            (own.init_key,): self._no for own in transforms if type(own) is rl.InitTracker
+        }
 
     def attach(self, step: Step, beat: Callable[[], None] | None, member: int | None = None) -> None:
         super().attach(step, beat, member)
         self.inner.attach(self._raw, beat)
-        known = [*step.observed, *step.state, *step.actions]
-        self._inputs = list(dict.fromkeys(known))
+        self._inputs = list(dict.fromkeys([*step.observed, *step.state]))
+        self._cleared: set[Key] = set()  # flags that are False in the step already
+        self._current: TensorDictBase | None = None
+
+    def stand_in_for(self, originals: Callable[[], list[list[rl.Transform]]]) -> None:
+        """Note that the transforms are copies of each of the chains that `originals` returns."""
+        self._originals, self._as_copied = originals, list(map(unbound_copy, originals()[0]))
+
+    def outdated(self) -> bool:
+        return not all(same_settings(chain, self._as_copied) for chain in self._originals())
 
     def seed(self, seed: int, static: bool) -> int:
         return self.inner.seed(seed, static)
@@ -82,40 +98,60 @@ class TransformedDriver(Driver):
 
     def reset(self, ended: Mask) -> None:
         self.inner.reset(ended)
-        fresh = self._after_reset({("_reset",): torch.from_numpy(ended.reshape(*self._shape, 1).copy())})
+        fresh = self._after_reset({("_reset",): torch.from_numpy(ended.reshape(self._no.shape).copy())})
         if len(ended) == 1:
             self.data.write(fresh, at=self.at)
             return
-        values = leaves(fresh)
-        views = [self.data.arrays[key][self.at] for key in values if key in self.data.arrays]
-        goes_on = ~ended
-        kept = [view[goes_on] for view in views]
-        for key, value in values.items():
-            self.data.set(key, value, self.at)
-        for view, value in zip(views, kept):
-            view[goes_on] = value
+        arrays, places = self.data.arrays, ended.nonzero()[0].tolist()
+        for key, value in leaves(fresh).items():
+            target, dtype = arrays[key][self.at], self.data.dtypes[key]
+            source = None if value is self._no else to_numpy(value if value.dtype is dtype else value.to(dtype))
+            for i in places:
+                target[i] = False if source is None else source[i]
 
-    def _after_reset(self, request: dict[Any, Any]) -> TensorDictBase:
-        raw = self._raw
-        asked, fresh = raw.tensordict(request), raw.tensordict(raw.copies(raw.observed))
+    def _after_reset(self, request: dict[Key, Any]) -> TensorDictBase:
+        raw, self._current = self._raw, None
+        asked, fresh = raw.tensordict(request), raw.tensordict({**raw.copies(self._observed), **self._flags})
         for after_reset in self._resets:
             fresh = after_reset(asked, fresh)
         return fresh
 
     def step(self, active: Mask | None) -> None:
-        data, raw = self.data, self._raw
-        current = data.tensordict(data.copies(self._inputs, self.at), self.at)
+        data, raw, at, current = self.data, self._raw, self.at, self._current
+        if current is None:
+            current = data.tensordict(data.copies(self._inputs, at), at)
+        values = {**self._flags, **self._not_init}
+        for key in data.outputs:
+            if key[0] == "next":
+                values[key[1:]] = data.get(key, at)
+            elif key in data.state or (self._inverses and key in data.actions):
+                set_unchecked(current, key, data.get(key, at))
         for inverse in self._inverses:
             current = inverse(current)
         for key in raw.actions:
-            raw.set(key, current.get(key))
+            if self._inverses:
+                raw.set(key, current.get(key))
+            else:
+                raw.arrays[key].flat[:] = data.arrays[key][at]
+
         self.inner.step(None)
-        values = data.copies([key for key in data.outputs if key[0] == "next"], self.at)
-        values.update(raw.copies(self._raw_next))
-        following = raw.tensordict({key[1:]: value for key, value in values.items()})
+        for key, stored in self._raw_next:
+            values[key] = raw.get(stored)
+        if b"\1" in raw.arrays[DONE].tobytes():
+            values.update({key: raw.get(("next", *key)) for key in self._flags})
+        following = raw.tensordict(values)
         for after_step in self._steps:
             following = after_step(current, following)
-        data.write(following, ("next",), self.at)
+
+        for key, value in leaves(following, ("next",)).items():
+            if value is not self._no:
+                self._cleared.discard(key)
+            elif key in self._cleared:
+                continue
+            else:
+                self._cleared.add(key)
+            data.set(key, value, at)
+        self._current = following
 
 
 def same_settings(a: Any, b: Any) -> bool:
