@@ -16,6 +16,7 @@ from pathlib import Path
 
 _MARK = "TORCHRL_EXT_LOOPBACK"
 _NODE = {"node_ip_address": "127.0.0.1", "include_dashboard": False, "num_gpus": 0, "object_store_memory": 300 << 20}
+_NOTICE_DEATHS_SOON = {"health_check_initial_delay_ms": 0, "health_check_period_ms": 300}  # Ray's own take 15 s.
 
 
 class _Discard(BaseHTTPRequestHandler):
@@ -54,11 +55,12 @@ def environment():
 
 def add_node(nodes, name, cpus=2):
     """Each node has 100 of a resource with its name, by which actors can be placed on it."""
-    return nodes.add_node(num_cpus=cpus, resources={"TPU": 0, name: 100}, **_NODE)
+    head = {} if nodes.head_node else {"_system_config": _NOTICE_DEATHS_SOON}
+    return nodes.add_node(num_cpus=cpus, resources={"TPU": 0, name: 100}, **_NODE, **head)
 
 
 @contextmanager
-def cluster(names=("head", "other"), cpus=2):
+def cluster(names=("head", "other"), cpus=2, **init_options):
     """Start the nodes and connect to them. Yields a `ray.cluster_utils.Cluster`.
 
     A program that was not started in `environment()` is run again in it, from its beginning.
@@ -74,7 +76,7 @@ def cluster(names=("head", "other"), cpus=2):
     try:
         for name in names:
             add_node(nodes, name, cpus)
-        ray.init(address=nodes.address, logging_level="warning")
+        ray.init(address=nodes.address, logging_level="warning", **init_options)
         yield nodes
     finally:
         ray.shutdown()

@@ -25,7 +25,7 @@ from torchrl_ext.collectors.job import CLOSE_REQUEST, Failure, Job
 from torchrl_ext.collectors.shelf import Weights
 
 _SETTLE_S = 0.1  # the longest that a preempted batch waits for the steps still on their way
-_BUSY_GRACE_S = 0.2  # before a step or reset in progress is interrupted at shutdown
+_BUSY_GRACE_S = 0.5  # before a step or reset in progress is interrupted at shutdown
 _TRANSIT_S = 0.03  # allowed for a report's journey
 _PING_AFTER_S = 0.2
 _OVERDUE_S = 1.0
@@ -86,17 +86,17 @@ class RayBackend(Backend):
     def stop(self, links: Sequence[RayLink], timeout: float) -> None:
         if _connection() != self._connection:
             return
-        # One that raised is closing its envs already; one that is lost or hangs cannot.
-        closing = [link for link in links if (link.failure.traceback if link.failure else link.hello)]
         try:
-            for link in closing:
+            for link in links:
                 link.request(CLOSE_REQUEST)
-            joins = [link.actor.join.remote(_BUSY_GRACE_S, timeout) for link in closing if not link.unresponsive()]
-            ray.wait(joins, num_returns=len(joins), timeout=timeout + _BUSY_GRACE_S)
+            # One that raised is closing its envs already; one that is lost or hangs cannot.
+            left = _unfinished([link for link in links if link.hello and not link.failure], _BUSY_GRACE_S)
+            self.wait(left, 0)
+            raised = [link for link in links if link.failure and link.failure.traceback]
+            _unfinished(list({*raised, *(link for link in left if link.words[p.PHASE] == p.CLOSE)}), timeout)
         finally:
             for link in links:
                 ray.kill(link.actor)
-        ray.wait([link.reports.completed() for link in closing], num_returns=len(closing), timeout=_OVERDUE_S)
 
     def changing_weights(self) -> AbstractContextManager[Any]:
         return self.lock
@@ -177,7 +177,7 @@ class RayLink(Link):
         """Apply the report that is ready. False if no more can follow."""
         try:
             report: Report = ray.get(next(self.reports))
-        except ray.exceptions.RayError as error:
+        except (ray.exceptions.RayError, StopIteration) as error:
             return self._fail(f"its Ray actor was lost: {error}")
         if report.number != self._absorbed + 1:
             return self._fail("an interrupt made the collector miss some of its steps")
@@ -204,6 +204,12 @@ class RayLink(Link):
     def _fail(self, summary: str) -> bool:
         self.failure = Failure(p.PHASES[self.words[p.PHASE]], summary)
         return False
+
+
+def _unfinished(links: Sequence[RayLink], timeout: float) -> list[RayLink]:
+    """The workers that have not ended within `timeout` seconds."""
+    ends = {link.reports.completed(): link for link in links}
+    return [ends[end] for end in ray.wait(list(ends), num_returns=len(ends), timeout=timeout)[1]]
 
 
 def _connection() -> tuple[str, str] | None:

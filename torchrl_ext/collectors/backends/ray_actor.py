@@ -69,7 +69,7 @@ class Report:
 
 
 class _Panel(p.Panel):
-    """Has the news sent before a reset that may be slow: if that holds the GIL, nothing leaves until it ends."""
+    """Has the news sent before a reset or close that may be slow: if that holds the GIL, nothing leaves meanwhile."""
 
     def __init__(self, flush: Callable[[], None], always: bool) -> None:
         super().__init__()
@@ -79,7 +79,7 @@ class _Panel(p.Panel):
         was_resetting, took = self.words[p.PHASE] == p.RESET, p.Panel.enter(self, phase)
         if was_resetting:
             self._quick_resets = self._quick_resets + 1 if took < RESET_GRACE_NS else 0
-        if phase == p.RESET and (self._always or self._quick_resets < _QUICK_RESETS_TO_TRUST):
+        if phase == p.CLOSE or (phase == p.RESET and (self._always or self._quick_resets < _QUICK_RESETS_TO_TRUST)):
             self._flush()
         return took
 
@@ -95,8 +95,15 @@ class Actor:
         self._controlled, self._ping, self._weights = 0, 0, list[Any]()
         self._ring: Ring | None = None
         self._flushed = threading.Event()
-        self._thread = threading.Thread(target=serve, args=(job, self), daemon=True)
-        self._thread.start()
+        self._ended = False
+        threading.Thread(target=self._serve, args=(job,), daemon=True).start()
+
+    def _serve(self, job: bytes) -> None:
+        try:
+            serve(job, self)
+        finally:
+            self._ended = True
+            self._bell.set()
 
     # Called by the parent. Ray runs these in any order.
 
@@ -116,15 +123,16 @@ class Actor:
         self._requests.put(pickled)
 
     def reports(self, tick: float) -> Iterator[Report]:
-        """Report changes when the bell rings, and every `tick` seconds.
+        """Report changes when the bell rings, and every `tick` seconds, until the worker has ended.
 
         A worker does only the work that it was granted, so reports cannot pile up while the parent is away.
         """
         panel, known, number, answered = self.panel, np.zeros(p.STATUS_END, np.int64), 0, 0
-        while True:
+        ended = False
+        while not ended:
             self._bell.wait(tick)
             self._bell.clear()
-            flushed, ping = self._flushed, self._ping
+            flushed, ping, ended = self._flushed, self._ping, self._ended
             # A handover is read before the counts and the episode number after them: neither runs ahead of the steps.
             status = np.frombuffer(bytearray(panel.words[: p.STATUS_END]), np.int64)
             now, chunk = monotonic_ns(), self._new_steps()
@@ -143,12 +151,6 @@ class Actor:
             return None
         span, self._shipped = Span(ring, self._shipped, produced), produced
         return Chunk.read(span)
-
-    def join(self, grace: float, timeout: float) -> None:
-        """A step or reset in progress gets `grace` seconds, and closing the envs `timeout`."""
-        self._thread.join(grace)
-        if self.panel.words[p.PHASE] == p.CLOSE:
-            self._thread.join(timeout)
 
     # Called by the worker.
 
