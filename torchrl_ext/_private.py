@@ -11,6 +11,7 @@ from tensordict.nn import TensorDictModule
 from torch.nn.parameter import is_lazy
 from torchrl._utils import seed_generator
 from torchrl.collectors import BaseCollector
+from torchrl.data import ReplayBuffer
 from torchrl.envs import EnvBase, GymWrapper, SerialEnv, TensorDictPrimer, Transform
 from torchrl.envs.batched_envs import _dispatch_caller_parallel
 from torchrl.modules.utils.utils import _compute_missing_env_transforms
@@ -58,6 +59,27 @@ def fetched(value: Any) -> Any:
 def expose_weight_sync_schemes(collector: BaseCollector, schemes: dict[str, Any] | None) -> None:
     """Put the schemes where TorchRL's trainers look for them."""
     collector._weight_sync_schemes = schemes
+
+
+def skip_collation(buffer: ReplayBuffer) -> None:
+    """Give a buffer under construction the identity collate function, unless the user chose one."""
+    if buffer._init_collate_fn is None:
+        buffer._init_collate_fn = _identity
+
+
+def _identity(data: Any) -> Any:
+    return data
+
+
+def generator_of(sampler: Any) -> torch.Generator | None:
+    """The generator that the sampler's buffer was given."""
+    return sampler._rng
+
+
+def count_sample(buffer: ReplayBuffer, windows: int) -> None:
+    """Keep the sampling figures of `buffer.stats()`."""
+    buffer._sample_call_count_value += 1
+    buffer._sampled_item_count_value += windows
 
 
 def transforms_needed(env: EnvBase, policy: Any) -> list[Transform]:

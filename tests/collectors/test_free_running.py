@@ -141,6 +141,14 @@ def test_the_throttle_holds_both_sides_and_lets_go():
     replay.sample(wait=True)
 
 
+def test_settings_that_could_never_progress_are_refused():
+    replay = SequenceReplayBuffer(100, length=4, batch_size=8, samples_per_insert=2, min_size=64)
+    for keywords in ({"frames_per_batch": 8, "total_frames": 32}, {"frames_per_batch": 101}):
+        collector = MultiSyncCollector(counts(1), replay_buffer=replay, **keywords)
+        with collector, pytest.raises(ValueError, match="min_size needs 64|does not fit"):
+            collector.start()
+
+
 def test_a_failure_in_the_background_reaches_the_caller():
     replay = SequenceReplayBuffer(5000, length=4)
     with MultiSyncCollector(counts(2), policy(), frames_per_batch=8, replay_buffer=replay) as collector:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+import math
 import numbers
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
@@ -17,6 +18,7 @@ from torchrl.weight_update import (
     SharedMemWeightSyncScheme,
 )
 
+from torchrl_ext.checks import whole
 from torchrl_ext.collectors.pickling import dumps_on_cpu, weights_holder
 from torchrl_ext.collectors.shelf import named_tensors
 
@@ -51,26 +53,10 @@ def is_sequence(value: Any) -> bool:
     return isinstance(value, (list, tuple, range)) or (isinstance(value, (np.ndarray, torch.Tensor)) and value.ndim > 0)
 
 
-def whole(name: str, value: Any, least: int) -> int:
-    """An integer, however it is written: 1e6, or a numpy or torch scalar."""
-    number = value.item() if isinstance(value, (np.ndarray, np.generic, torch.Tensor)) else value
-    if isinstance(number, bool) or not isinstance(number, numbers.Real):
-        raise TypeError(f"{name} must be an integer, got {value!r}")
-    if number % 1 != 0 or number < least:
-        raise ValueError(f"{name} must be an integer of at least {least}, got {value!r}")
-    return int(number)  # type: ignore[call-overload]
-
-
 def limit(name: str, value: Any) -> int | None:
     """A positive integer, or None where stock TorchRL reads no limit: None, infinity or a negative number."""
-    unlimited = value is None or (isinstance(value, numbers.Real) and not 0 <= float(value) < float("inf"))
+    unlimited = value is None or (isinstance(value, numbers.Real) and (value < 0 or value == math.inf))
     return None if unlimited else whole(name, value, 0)
-
-
-def fraction(name: str, value: Any) -> float:
-    if not 0 <= float(value) <= 1:
-        raise ValueError(f"{name} must be between 0 and 1, got {value!r}")
-    return float(value)
 
 
 def one_of(name: str, value: Any, allowed: Sequence[Any]) -> Any:

@@ -20,6 +20,7 @@ from torchrl.envs import ExplorationType
 from tqdm.auto import tqdm
 
 from torchrl_ext._private import expose_weight_sync_schemes
+from torchrl_ext.checks import whole
 from torchrl_ext.collectors import arguments as check
 from torchrl_ext.collectors.block import Row, join
 from torchrl_ext.collectors.crew import Crew
@@ -110,7 +111,7 @@ class _Collector(WorkerAccess, BaseCollector):
         self._hooks = {"pre_collect_hook": pre_collect_hook, "post_collect_hook": post_collect_hook}
         expose_weight_sync_schemes(self, weight_sync_schemes)
         if num_threads is not None:
-            torch.set_num_threads(check.whole("num_threads", num_threads, 1))
+            torch.set_num_threads(whole("num_threads", num_threads, 1))
         self._backend_name, self._batches = backend, 0
         self._ready: deque[TensorDictBase | None] = deque()
         self._times: deque[tuple[int, int]] = deque(maxlen=256)
@@ -202,6 +203,7 @@ class _Collector(WorkerAccess, BaseCollector):
             raise RuntimeError('backend="inline" runs in the caller and cannot run free; iterate instead')
         if running.free:
             return
+        plan.feed.check_reaches_min_size(self.total_frames - self._frames)
         refresh = self._publisher.refresh if self.update_at_each_batch and self._sends_weights else None
         if refresh:
             refresh()
@@ -256,7 +258,7 @@ class _Collector(WorkerAccess, BaseCollector):
         require_extra("matplotlib", "plot", "plot_timeline()")
         from torchrl_ext.collectors.timeline import plot
 
-        times = list(self._times)[-check.whole("batches", batches, 1) :]
+        times = list(self._times)[-whole("batches", batches, 1) :]
         if self._running.free:
             times = [(self._running.free.began, monotonic_ns())]
         if not times:
@@ -388,5 +390,5 @@ class WaitResetCollector(_Collector):
         self, create_env_fn: Any, policy: Any = None, *, rejoin: bool = True, spares: int = 0, **keywords: Any
     ) -> None:
         self._rejoin = check.one_of("rejoin", rejoin, (True, False))
-        self._spares = check.whole("spares", spares, 0)
+        self._spares = whole("spares", spares, 0)
         super().__init__(create_env_fn, policy, **keywords)

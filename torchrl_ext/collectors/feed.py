@@ -67,6 +67,13 @@ class Feed:
             shard[row, column : block.counts[row]] = (self._dealt[env][1] + segment[row, column]) % len(self.shards)
         return shard
 
+    def check_reaches_min_size(self, frames: float) -> None:
+        """Refuse to hold a throttled learner to a `min_size` that these frames cannot reach."""
+        shards = [shard for shard in self.shards if self.live and shard.samples_per_insert]
+        missing = sum(max(shard.min_size - shard.write_count, 0) for shard in shards)
+        if frames < missing:
+            raise ValueError(f"total_frames leaves {frames} frames to write, but min_size needs {missing} more")
+
     def wait_to_write(self, timeout: float) -> bool:
         """One hungry shard is enough: learners that step together would otherwise wait for each other forever."""
         if not self.live or any(shard.wait_to_write(0) for shard in self.shards):

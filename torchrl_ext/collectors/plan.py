@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torchrl.envs import ExplorationType
 
+from torchrl_ext.checks import real, whole
 from torchrl_ext.collectors import arguments as check
 from torchrl_ext.collectors.backends.base import Backend
 from torchrl_ext.collectors.backends.inline import InlineBackend
@@ -42,15 +43,15 @@ def make_plan(given: SimpleNamespace, wait_reset: bool, rejoin: bool, spares: in
     workers = len(factories)
     if check.is_sequence(given.frames_per_batch):
         frames = check.per_worker("frames_per_batch", given.frames_per_batch, workers)
-        frames = [check.whole("frames_per_batch", own, 1) for own in frames]
+        frames = [whole("frames_per_batch", own, 1) for own in frames]
         total = sum(frames)
     else:
-        total = check.whole("frames_per_batch", given.frames_per_batch, 1)
+        total = whole("frames_per_batch", given.frames_per_batch, 1)
         frames = [math.ceil(total / workers)] * workers
 
     threshold = 1.0 if given.preemptive_threshold is None else given.preemptive_threshold
-    quorum = max(math.ceil(check.fraction("preemptive_threshold", threshold) * workers - 1e-9), 1)
-    due = Due(quorum, check.whole("min_steps", given.min_steps, 0), wait_reset)
+    quorum = max(math.ceil(real("preemptive_threshold", threshold, 0, 1) * workers - 1e-9), 1)
+    due = Due(quorum, whole("min_steps", given.min_steps, 0), wait_reset)
     settings = _settings(given, wait_reset, one_episode=spares > 0 or not rejoin, preempted=quorum < workers)
     if spares and settings.envs_per_worker > 1:
         raise ValueError("spares needs envs_per_worker=1")
@@ -102,7 +103,7 @@ def _factories(given: SimpleNamespace) -> list[Any]:
     if not check.is_sequence(factories):
         if workers is None:
             raise ValueError("pass a list of env factories, one per worker, or one factory and num_workers")
-        factories = [factories] * check.whole("num_workers", workers, 1)
+        factories = [factories] * whole("num_workers", workers, 1)
     elif not len(factories):
         raise ValueError("create_env_fn is empty; a collector needs at least one worker")
     for factory in factories:
@@ -123,7 +124,7 @@ def _settings(given: SimpleNamespace, wait_reset: bool, one_episode: bool, preem
         check.callables(name, [getattr(given, name)])
     options, exploration = given.compile_policy, given.exploration_type
     return Settings(
-        envs_per_worker=check.whole("envs_per_worker", given.envs_per_worker, 1),
+        envs_per_worker=whole("envs_per_worker", given.envs_per_worker, 1),
         wait_reset=wait_reset,
         one_episode=one_episode,
         preempted=preempted or wait_reset or restart,
@@ -133,7 +134,7 @@ def _settings(given: SimpleNamespace, wait_reset: bool, one_episode: bool, preem
         track_policy_version=given.track_policy_version,
         compile_policy=dict(options) if isinstance(options, Mapping) else {} if options else None,
         trust_policy=bool(given.trust_policy),
-        threads=check.whole("num_sub_threads", given.num_sub_threads, 1),
+        threads=whole("num_sub_threads", given.num_sub_threads, 1),
         default_dtype=torch.get_default_dtype(),
         init_fn=given.init_fn,
         pre_collect_hook=given.pre_collect_hook,
@@ -145,7 +146,7 @@ def _format(given: SimpleNamespace, workers: int) -> Format:
     devices = set(check.devices("storing_device", given.storing_device, given.device, workers))
     device = devices.pop() if len(devices) == 1 else torch.device("cpu")  # as stock does with unlike devices
     cat = check.one_of("cat_results", given.cat_results, (None, "stack", 0, -1))
-    trajectories = None if given.trajs_per_batch is None else check.whole("trajs_per_batch", given.trajs_per_batch, 1)
+    trajectories = None if given.trajs_per_batch is None else whole("trajs_per_batch", given.trajs_per_batch, 1)
     if check.one_of("traj_format", given.traj_format, (None, "padded", "cat")) == "cat" and not trajectories:
         raise ValueError("traj_format needs trajs_per_batch")
     return Format(
@@ -169,7 +170,7 @@ def _feed(given: SimpleNamespace) -> Feed | None:
     shards = list(given.replay_buffer) if isinstance(given.replay_buffer, (list, tuple)) else [given.replay_buffer]
     if not shards or not all(hasattr(shard, "extend") and hasattr(shard, "sample") for shard in shards):
         raise TypeError("replay_buffer must be a replay buffer, or a list of them")
-    return Feed(shards, None if segment is None else check.whole("max_segment_length", segment, 1))
+    return Feed(shards, None if segment is None else whole("max_segment_length", segment, 1))
 
 
 def _backend(given: SimpleNamespace, workers: int, copies: int) -> Backend:

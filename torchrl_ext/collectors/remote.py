@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 from torchrl_ext._private import resolve
+from torchrl_ext.checks import whole
 from torchrl_ext.collectors import arguments as check
 from torchrl_ext.collectors import panel as p
 from torchrl_ext.collectors.crew import Crew
@@ -27,7 +28,7 @@ class WorkerAccess:
 
     def set_seed(self, seed: int, static_seed: bool = False) -> int:
         """Seed every env and each worker's generators, and start new episodes. Returns the next unused seed."""
-        seed = check.whole("seed", seed, 0)
+        seed = whole("seed", seed, 0)
         with self._using_crew():
             self._crew.seed = seed
             for place in self._crew.places():
@@ -124,7 +125,7 @@ class WorkerAccess:
     def _workers(self, ids: Any) -> list[int]:
         if ids is None:
             return list(range(self.num_workers))
-        workers = sorted({check.whole("worker_ids", i, 0) for i in (ids if check.is_sequence(ids) else [ids])})
+        workers = sorted({whole("worker_ids", i, 0) for i in (ids if check.is_sequence(ids) else [ids])})
         if workers and workers[-1] >= self.num_workers:
             raise ValueError(f"there is no worker {workers[-1]}; the collector has {self.num_workers}")
         return workers

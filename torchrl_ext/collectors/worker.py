@@ -69,6 +69,7 @@ class Worker:
         self.ring: Ring | None = None
         self._ended: Mask | None = None  # envs that wait for their reset
         self._owes_turn = self._must_save = False
+        self._room = self._room_limit = 0  # steps that every lane can take, as long as the limit is this one
         self._answered = self._stamp = self._grant = self._resets = self._reset_ns = self._quick_resets = 0
 
     @contextmanager
@@ -102,7 +103,7 @@ class Worker:
         flat = {key: a.reshape(step.size, *a.shape[len(step.shape) :]) for key, a in step.arrays.items()}
         self._done, self._traj_ids, self._episode_step = flat[DONE], flat[TRAJ_IDS], flat[EPISODE_STEP]
         self._rewards = [flat[key][:, 0] if flat[key].shape[1:] == (1,) else flat[key] for key in step.rewards]
-        self._one = np.ones(step.size, np.int64)
+        self._one, self._every = np.ones(step.size, np.int64), np.arange(step.size)
 
     def advance(self) -> bool:
         """False if there was nothing to do."""
@@ -126,7 +127,11 @@ class Worker:
             return False
         if not self._apart:
             return None if ended is None and not self._owes_turn and words[PRODUCED] < words[LIMIT] else False
-        active = self.panel.produced < self.panel.limit
+        if ended is None and self._room > 0 and words[LIMIT] == self._room_limit and not self._owes_turn:
+            return None
+        self._room_limit = words[LIMIT]
+        room = self.panel.limit - self.panel.produced
+        active, self._room = room > 0, int(room.min())
         if self._lags:
             return (None if ended is None else ~ended) if active.all() and not self._owes_turn else False
         if ended is not None:
@@ -174,10 +179,12 @@ class Worker:
         """Put the step in the ring, publish it, and tell the parent if the row needs nothing more."""
         ring, words, panel = self.ring or self._seal(), self.words, self.panel
         if self._apart:
-            envs = np.arange(self._lanes) if active is None else active.nonzero()[0]
+            envs = self._every if active is None else active.nonzero()[0]
             ring.store(self.step, panel.produced[envs], envs)
-            produced: Any = panel.produced + (1 if active is None else active)
-            left = (panel.limit - produced).min() if self._lags else (panel.limit - produced).max()
+            produced: Any = panel.produced + (self._one if active is None else active)
+            left = self._room = self._room - 1
+            if left <= words[SLACK]:
+                left = (panel.limit - produced).min() if self._lags else (panel.limit - produced).max()
         else:
             produced = words[PRODUCED] + 1
             ring.store(self.step, produced - 1)

@@ -14,11 +14,11 @@ import torch
 from tensordict import TensorDictBase
 from torchrl.data import TensorDictReplayBuffer
 
-from torchrl_ext.replay import _stock
+from torchrl_ext._private import count_sample
+from torchrl_ext.checks import real, whole
 from torchrl_ext.replay.chunk import INDEX, WEIGHT
 from torchrl_ext.replay.feed import Prefetcher, hand_over
 from torchrl_ext.replay.sampler import SequenceSampler
-from torchrl_ext.replay.settings import real, whole
 from torchrl_ext.replay.storage import SequenceStorage
 from torchrl_ext.replay.throttle import Throttle, wait_until
 from torchrl_ext.replay.writer import SequenceWriter, update_tensordict_priority
@@ -265,7 +265,7 @@ class SequenceReplayBuffer(TensorDictReplayBuffer):
         else:
             sample = order()()
         sample = hand_over(sample)
-        _stock.count_sample(self, batch_size)
+        count_sample(self, batch_size)
         info = {key[0]: sample.get(key)[:, 0] for key in (INDEX, WEIGHT)} if return_info else None
         if len(self.transform):
             sample = self.transform(sample)

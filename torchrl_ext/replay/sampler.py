@@ -13,13 +13,14 @@ import torch
 from tensordict import TensorDictBase
 from torchrl.data.replay_buffers import Sampler
 
+from torchrl_ext._private import generator_of
 from torchrl_ext.batch import MASK, nest
-from torchrl_ext.replay import _stock
+from torchrl_ext.checks import real, whole
 from torchrl_ext.replay.chunk import INDEX, WEIGHT
 from torchrl_ext.replay.feed import Transfer, hand_over, transfer_to
 from torchrl_ext.replay.priorities import check_priorities, level_sizes, mix, to_weights
 from torchrl_ext.replay.ring import Ring
-from torchrl_ext.replay.settings import Window, real, whole
+from torchrl_ext.replay.settings import Window
 from torchrl_ext.replay.storage import SequenceStorage
 from torchrl_ext.replay.windows import gather, locate
 
@@ -88,7 +89,7 @@ class SequenceSampler(Sampler):
             with directory.turn():
                 directory.local["ticket"] = directory.counters.tickets
                 directory.counters.tickets += 1
-        generator = _stock.generator_of(self)
+        generator = generator_of(self)
         shape = (len(level_sizes(storage.max_size)), batch_size, 1)
         source = generator.device if generator else "cpu"
         uniforms = torch.rand(shape, dtype=torch.float64, generator=generator, device=source).numpy(force=True)

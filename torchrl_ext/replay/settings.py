@@ -2,34 +2,14 @@
 
 from __future__ import annotations
 
-import math
-import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from torchrl_ext.batch import Key, as_key
+from torchrl_ext.checks import real, whole
 
 MAX_SIZE = 2**28  # keeps the slots of every pool within int32
-
-
-def whole(name: str, value: Any, least: int, most: float = math.inf) -> int:
-    """`value` as an int. A whole float, such as `1e6`, is taken too."""
-    try:
-        number = int(value) if isinstance(value, float) and value.is_integer() else operator.index(value)
-    except TypeError:
-        raise TypeError(f"{name} must be an integer, got {value!r}") from None
-    return int(real(name, number, least, most))
-
-
-def real(name: str, value: Any, least: float, most: float = math.inf) -> float:
-    """`value` as a finite float within the bounds."""
-    if isinstance(value, str) or not hasattr(value, "__float__"):
-        raise TypeError(f"{name} must be a number, got {value!r}")
-    if not (least <= float(value) <= most and math.isfinite(value)):
-        bounds = f"finite and at least {least}" if most == math.inf else f"between {least} and {most}"
-        raise ValueError(f"{name} must be {bounds}, got {value!r}")
-    return float(value)
 
 
 @dataclass(frozen=True)

@@ -15,8 +15,8 @@ import torch
 from tensordict import TensorDictBase
 from torchrl.data.replay_buffers import Storage
 
+from torchrl_ext._private import skip_collation
 from torchrl_ext.batch import nest
-from torchrl_ext.replay import _stock
 from torchrl_ext.replay.chunk import OpenEnds, Steps, check_schema
 from torchrl_ext.replay.directory import COUNTERS, DATA, Directory, replacing
 from torchrl_ext.replay.feed import checked_device, transfer_to
@@ -121,7 +121,7 @@ class SequenceStorage(Storage):
 
     def attach(self, buffer: Any) -> None:
         """Called by a buffer under construction. `SequenceWriter` completes the job once it has a sampler."""
-        _stock.skip_collation(buffer)
+        skip_collation(buffer)
         self.buffer = buffer
 
     def bind(self, window: Window) -> None:
