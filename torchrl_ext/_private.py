@@ -9,10 +9,11 @@ import torch
 from tensordict import TensorDict, TensorDictBase
 from tensordict.nn import TensorDictModule
 from torch.nn.parameter import is_lazy
+from torch.utils._pytree import tree_leaves
 from torchrl._utils import seed_generator
 from torchrl.collectors import BaseCollector
 from torchrl.data import ReplayBuffer
-from torchrl.envs import EnvBase, GymWrapper, SerialEnv, TensorDictPrimer, Transform
+from torchrl.envs import EnvBase, EnvCreator, GymWrapper, SerialEnv, TensorDictPrimer, Transform
 from torchrl.envs.batched_envs import _dispatch_caller_parallel
 from torchrl.modules.utils.utils import _compute_missing_env_transforms
 from torchrl.weight_update.utils import _resolve_attr
@@ -35,10 +36,14 @@ def entries(data: TensorDictBase) -> Any:
 
 def set_unchecked(data: TensorDictBase, key: tuple[str, ...], value: Any) -> None:
     """`data.set`, for a value that is known to have the right shape and device."""
-    if len(key) == 1 and type(data) is TensorDict:
+    if type(data) is not TensorDict:
+        data.set(key, value)
+    elif len(key) == 1:
         data._tensordict[key[0]] = value
     else:
-        data.set(key, value)
+        if key[0] not in data._tensordict:
+            data._tensordict[key[0]] = unchecked_tensordict({}, data.batch_size, device=data.device)
+        set_unchecked(data._tensordict[key[0]], key[1:], value)
 
 
 def next_seed(seed: int) -> int:
@@ -95,6 +100,13 @@ def has_hooks(module: torch.nn.Module) -> bool:
 def calls_by_position(module: TensorDictModule) -> bool:
     """Whether the module's `forward` is `module.module(*inputs)` and nothing else."""
     return module._kwargs is None and module.method is None and not module.method_kwargs
+
+
+def share_statistics(creator: EnvCreator) -> None:
+    """Put the state that a creator's envs have in common (`VecNorm`) in shared memory, as stock pickling does."""
+    for tensor in tree_leaves(creator.state_dict()) if creator._share_memory else ():
+        if isinstance(tensor, torch.Tensor):
+            tensor.share_memory_()
 
 
 def wrapped_gym_env(env: GymWrapper) -> Any:

@@ -13,7 +13,7 @@ from tensordict import TensorDict
 from tensordict.nn import TensorDictModule, TensorDictSequential
 from torchrl.data import Bounded, Categorical, Composite, NonTensor, Unbounded
 from torchrl.envs import Compose, EnvBase, GymEnv, GymWrapper, SerialEnv, TransformedEnv
-from torchrl.modules import MLP
+from torchrl.modules import MLP, GRUModule, LSTMModule
 
 from tests.collectors import world
 from tests.collectors.world import CUT, MASK, Count, take
@@ -211,6 +211,21 @@ def test_a_streamlined_network_gives_the_same_numbers(envs):
             assert torch.equal(step["action"], network(step["observation"].clone()))
             for parameter in network.parameters():
                 parameter.data.mul_(1.1)
+
+
+@pytest.mark.parametrize("kind", [LSTMModule, GRUModule])
+@pytest.mark.parametrize(("envs", "layers", "bias"), [(1, 1, True), (3, 2, False)])
+def test_a_streamlined_recurrent_module_gives_the_same_numbers(kind, envs, layers, bias):
+    module = kind(3, 3, num_layers=layers, bias=bias, in_key="observation", out_key="action")
+    keywords = {"frames_per_batch": 10 * envs, "envs_per_worker": envs, "backend": "inline"}
+    with MultiSyncCollector([Sampled], module, **keywords) as collector:
+        for _ in range(2):
+            (batch,) = take(collector, 1)
+            expected = module(batch.select(*module.in_keys))
+            for key in module.out_keys:
+                torch.testing.assert_close(batch[key], expected[key])
+            for parameter in module.parameters():
+                parameter.data.mul_(1.5)
 
 
 class Doubling(GymWrapper):

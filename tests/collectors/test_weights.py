@@ -7,7 +7,7 @@ from functools import partial
 import pytest
 import torch
 from tensordict import TensorDict
-from torchrl.envs import CatFrames, Compose, GymEnv, TransformedEnv, VecNormV2
+from torchrl.envs import CatFrames, Compose, EnvCreator, GymEnv, TransformedEnv, VecNormV2
 from torchrl.weight_update import NoWeightSyncScheme, SharedMemWeightSyncScheme
 
 from tests.collectors import world
@@ -43,7 +43,7 @@ def test_batches_follow_the_policy_and_sent_weights_stay():
         fill(policy, 3)
         assert marks(collector) == [3, 3, 3]
         versions = take(collector, 1)[0]["next", "policy_version"][:, 0].tolist()
-        assert versions == list(collector.worker_policy_versions().values()) == [5, 4, 6]
+        assert versions == list(collector.worker_policy_versions().values()) == [4, 3, 5]
 
 
 def test_updates_can_be_left_to_the_caller():
@@ -87,8 +87,32 @@ def test_factories_and_functions_get_weights_too():
         assert marks(collector) == [3]
 
 
+def test_large_weights_stay_whole_under_a_worker_that_is_stuck_in_its_policy(tmp_path):
+    gate = tmp_path / "gate"
+
+    class Slow(world.Marker):
+        def forward(self, observation):
+            before = self.weight[0].clone()
+            world.hold(gate, lambda tag: tag == 2 and observation[2] == 1)(observation[0])
+            return world.choose(observation), torch.stack([before, self.weight[-1]])
+
+    actor = world.TensorDictModule(Slow(size=300_000), ["observation"], ["action", "marks"])
+    with MultiSyncCollector(counts(2), actor, frames_per_batch=8, preemptive_threshold=0.5) as collector:
+        batches = []
+        while not (tmp_path / "gate.reached").exists():
+            batches += take(collector, 1)
+        for value in range(1, 5):
+            fill(actor, value)
+            batches += take(collector, 1)
+            assert batches[-1]["marks"][0, -1, 0] == value
+        gate.touch()
+        while sum(batch[world.MASK][1].sum() for batch in batches) < 3:
+            batches += take(collector, 1)
+    assert world.streams(batches)[1, 0]["marks"][:3].tolist() == [[0, 0], [0, 0], [4, 4]]
+
+
 def test_an_update_is_never_half_applied():
-    versions = [marker(float(i), size=200_000) for i in range(3)]
+    versions = [marker(float(i), size=300_000) for i in range(3)]
     with MultiSyncCollector(counts(2), versions[0], frames_per_batch=100) as collector:
         done = threading.Event()
 
@@ -112,6 +136,9 @@ def test_checkpoint_and_resume(cls):
         transforms = Compose(VecNormV2(**keys, out_keys=["scaled"]), CatFrames(2, -1, **keys, out_keys=["frames"]))
         return TransformedEnv(GymEnv("CartPole-v1", categorical_action_encoding=True), transforms)
 
+    def read_means(collector):
+        return [loc["observation"].tolist() for loc in collector.get_distant_attr("env.transform[0].loc")]
+
     def build(value):
         actor = world.TensorDictModule(Pushing(value), ["observation"], ["action", "marks"])
         return actor, cls([make] * 2, actor, frames_per_batch=40, total_frames=200)
@@ -120,18 +147,34 @@ def test_checkpoint_and_resume(cls):
     with collector:
         before = take(collector, 3)
         collector.update_policy_weights_({"module.weight": torch.full((1,), 4.0)}, worker_ids=[1])
-        frames, means = collector.stats()["frames"], collector.get_distant_attr("env.transform[0].loc")
-        file = io.BytesIO()
-        torch.save(collector.state_dict(), file)
+        frames, file, means = collector.stats()["frames"], io.BytesIO(), None
+        while means != (means := read_means(collector)):  # a last reset may still move them
+            file.seek(0)
+            torch.save(collector.state_dict(), file)
     actor, collector = build(0.0)
     with collector:
         collector.load_state_dict(torch.load(io.BytesIO(file.getvalue()), weights_only=True))
-        assert all((a == b).all() for a, b in zip(means, collector.get_distant_attr("env.transform[0].loc")))
+        assert read_means(collector) == means
         after = list(collector)
     assert 200 <= frames + sum(batch[world.MASK].sum() for batch in after) < 240 and actor.module.weight == 3
     assert [steps["marks"].unique().tolist() for steps in world.streams(after).values()] == [[3], [4]]
     old, new = ({i for batch in batches for i in batch[IDS].flatten().tolist()} for batches in (before, after))
     assert old & new <= {-1}
+
+
+@pytest.mark.parametrize("envs", [1, 2])
+def test_an_env_creator_shares_its_statistics_also_after_a_resume(envs):
+    creator = EnvCreator(lambda: TransformedEnv(GymEnv("CartPole-v1"), VecNormV2(in_keys=["observation"], decay=1)))
+
+    def count():
+        return int(creator().transform._count["observation"])
+
+    with MultiSyncCollector([creator] * 2, frames_per_batch=100, envs_per_worker=envs) as collector:
+        take(collector, 1)
+        assert count() > 60
+        collector.load_state_dict(collector.state_dict())
+        take(collector, 1)
+        assert count() > 130
 
 
 class Pushing(world.Marker):

@@ -315,7 +315,11 @@ class _Collector(WorkerAccess, BaseCollector):
     def _using_crew(self) -> Iterator[None]:
         with self._running.free.suspended() if self._running.free else nullcontext():
             self._check_running()
+            self._publisher.catch_up()
             yield
+
+    def _refreshes_before_next_step(self) -> bool:
+        return self.update_at_each_batch and not self._running.free
 
     @contextmanager
     def _shut_down_on_error(self) -> Iterator[None]:

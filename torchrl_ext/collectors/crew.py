@@ -179,8 +179,8 @@ class Crew:
             seed = np.random.SeedSequence([self.seed, job.serial, job.restarts + 1]).generate_state(1)
             history.append(Request("seed", (int(seed[0]), False)))
         with self.lock:
-            self.links.remove(link)
             self.backend.stop([link], 1.0 if link.failure.traceback else 0)
+            self.links.remove(link)
             job = replace(job, restarts=job.restarts + 1, history=tuple(history))
             new = self.backend.start(job)
             new.failures_before = failures

@@ -19,6 +19,7 @@ from torchrl_ext.collectors.seat import Seat
 
 _TICK_S = 0.02
 _CREDIT_S = 0.25  # how much work a worker that writes for itself is given at a time
+_MOST_ROWS = 1 << 16
 _MOST_TIME_ON_WEIGHTS = 0.05
 
 
@@ -182,7 +183,7 @@ class FreeRun:
         rows, when = self._credits[seat.index]
         rows = 2 * rows if time.monotonic() - when < _CREDIT_S / 2 else rows // 2
         share = left / (2 * len(seats) * seat.hello.length * seat.envs)
-        rows = max(int(min(rows, share)), 1) if self.direct and not (random or self._reset_each_row) else 1
+        rows = max(int(min(rows, share, _MOST_ROWS)), 1) if self.direct and not (random or self._reset_each_row) else 1
         self._credits[seat.index] = rows, time.monotonic()
         with self.crew.lock:
             self.crew.abandon_episodes([seat.index] if self._reset_each_row else [])

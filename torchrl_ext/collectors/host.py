@@ -22,7 +22,7 @@ from torchrl_ext.collectors.drivers.choose import is_env, make_driver
 from torchrl_ext.collectors.job import VERSION_KEYS, Job
 from torchrl_ext.collectors.pickling import import_gym_registry, weights_holder
 from torchrl_ext.collectors.policy import PolicyRunner
-from torchrl_ext.collectors.shelf import Weights, named_tensors
+from torchrl_ext.collectors.shelf import Weights, is_borrowed, named_tensors
 from torchrl_ext.collectors.step import Step
 
 
@@ -86,7 +86,10 @@ class Host:
         for name, tensor in weights.items():
             if is_lazy(own[name]):
                 own[name].materialize(tensor.shape)  # type: ignore[attr-defined]
-            own[name].copy_(tensor)
+            if is_borrowed(own[name]):
+                own[name].data = tensor.to(own[name].dtype)
+            else:
+                own[name].copy_(tensor)
 
     def close(self) -> None:
         while self.envs:
@@ -150,7 +153,7 @@ class Host:
         self.cold = True
         for env, state in zip(self.envs, envs):
             if state:
-                env.load_state_dict(state, strict=False)
+                env.load_state_dict(_kept_shared(state, env.state_dict()), strict=False)
 
 
 class _Attributes:
@@ -184,6 +187,14 @@ def _close(env: Any) -> None:
         env.close(raise_if_closed=False)
     elif is_env(env):
         env.close()
+
+
+def _kept_shared(state: Any, current: Any) -> Any:
+    """The saved state, written into those of the current tensors that other workers use too."""
+    if isinstance(state, Mapping) and isinstance(current, (Mapping, TensorDictBase)):
+        return {key: _kept_shared(value, current.get(key, None)) for key, value in state.items()}
+    shared = isinstance(current, torch.Tensor) and not is_lazy(current) and current.is_shared()
+    return current.copy_(state) if shared else state
 
 
 def _plain(state: Any) -> Any:

@@ -48,8 +48,9 @@ _SHORTEST_SPAN_NS = 500_000
     STARTED,  # episodes begun, which numbers the trajectories
     FINISHED,  # episodes ended
     SPANS,  # idle and reset spans logged
+    IN_USE,  # 1 + the region of the weights that the policy has
     TIMES,  # nanoseconds per phase
-) = range(16, 25)
+) = range(16, 26)
 _RETURNS = TIMES + len(PHASES)
 _SPANS = _RETURNS + KEPT_RETURNS
 STATUS_END = _SPANS + 3 * KEPT_SPANS

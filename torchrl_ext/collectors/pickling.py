@@ -7,6 +7,7 @@ import pickle
 import sys
 from collections.abc import Mapping
 from contextlib import suppress
+from importlib import import_module
 from typing import Any
 
 import cloudpickle
@@ -62,5 +63,8 @@ def import_gym_registry(exported: Mapping[str, bytes]) -> None:
         import gymnasium
 
         for name in exported.keys() - gymnasium.registry.keys():
-            with suppress(ImportError):
-                gymnasium.registry[name] = pickle.loads(exported[name])
+            with suppress(ImportError):  # it matters only if this worker asks for this id
+                spec = pickle.loads(exported[name])
+                if isinstance(spec.entry_point, str):  # the package may register the id itself, as ale_py does
+                    import_module(spec.entry_point.split(":")[0].split(".")[0])
+                gymnasium.registry.setdefault(name, spec)

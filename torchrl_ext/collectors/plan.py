@@ -10,8 +10,9 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
-from torchrl.envs import ExplorationType
+from torchrl.envs import EnvCreator, ExplorationType
 
+from torchrl_ext._private import share_statistics
 from torchrl_ext.checks import real, whole
 from torchrl_ext.collectors import arguments as check
 from torchrl_ext.collectors.backends.base import Backend
@@ -109,6 +110,8 @@ def _factories(given: SimpleNamespace) -> list[Any]:
     for factory in factories:
         if not callable(factory) and not is_env(factory):
             raise TypeError(f"create_env_fn must hold functions that build an env, got {type(factory).__name__}")
+        if isinstance(factory, EnvCreator):
+            share_statistics(factory)
     return list(factories)
 
 

@@ -25,6 +25,7 @@ class WorkerAccess:
     _batches: int
     _using_crew: Callable[[], AbstractContextManager[Any]]
     _check_running: Callable[[], None]
+    _refreshes_before_next_step: Callable[[], bool]
 
     def set_seed(self, seed: int, static_seed: bool = False) -> int:
         """Seed every env and each worker's generators, and start new episodes. Returns the next unused seed."""
@@ -113,14 +114,20 @@ class WorkerAccess:
         if not self._sends_weights:
             return
         for name, value in (weights_dict or {model_id or "policy": given[0] if given else None}).items():
-            prefix = self._prefix(name)
-            if value is None:
-                self._publisher.follow(workers)
-            elif type(value) is dict and value and not any(isinstance(key, str) for key in value):
-                each = [(self._workers(worker), own) for worker, own in value.items()]
-                self._publisher.send([update for update in each if update[0][0] in workers], prefix, chosen=True)
+            prefix, publisher = self._prefix(name), self._publisher
+            each = type(value) is dict and value and not any(isinstance(key, str) for key in value)
+            everything = worker_ids is None and not prefix and not each and publisher.is_policy(value)
+            if everything and self._refreshes_before_next_step():
+                publisher.promise()
+                continue
+            publisher.catch_up()
+            if everything or value is None:
+                publisher.follow(workers)
+            elif each:
+                updates = [(self._workers(worker), own) for worker, own in value.items()]
+                publisher.send([update for update in updates if update[0][0] in workers], prefix)
             else:
-                self._publisher.send([(workers, value)], prefix, chosen=worker_ids is not None)
+                publisher.send([(workers, value)], prefix)
 
     def _workers(self, ids: Any) -> list[int]:
         if ids is None:

@@ -47,9 +47,7 @@ class Ring:
     def store(self, step: Step, count: Any, envs: Any = slice(None)) -> None:
         """Write the step of the chosen envs as their step number `count`."""
         slots = count % self.capacity
-        self.records[envs, slots] = (
-            step.records if type(envs) is slice or len(envs) == self.envs else step.records[envs]
-        )
+        self.records[envs, slots] = step.records[envs]
         if self.layout.objects:
             values = [step.arrays[f.key].reshape(self.envs, *f.shape) for f in self.layout.objects]
             for env, slot in np.broadcast(np.arange(self.envs)[envs], slots):

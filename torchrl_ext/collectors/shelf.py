@@ -1,4 +1,7 @@
-"""Snapshots of policy weights in shared memory: written once for all the workers that use them."""
+"""Snapshots of policy weights in shared memory: written once for all the workers that use them.
+
+A snapshot is never changed while a worker's panel names its region, as the one to use or the one in use.
+"""
 
 from __future__ import annotations
 
@@ -24,6 +27,11 @@ def named_tensors(module: torch.nn.Module) -> dict[str, torch.Tensor]:
     """Parameters and buffers."""
     both = chain(module.named_parameters(remove_duplicate=False), module.named_buffers(remove_duplicate=False))
     return dict(both)
+
+
+def is_borrowed(tensor: torch.Tensor) -> bool:
+    """Whether a worker uses this weight where it lies on the shelf, instead of copying it."""
+    return type(tensor) is torch.nn.Parameter and tensor.nbytes >= 1 << 20 and tensor.is_cpu and tensor.is_contiguous()
 
 
 class Shelf:

@@ -32,11 +32,13 @@ class Publisher:
         self.crew = crew
         self.holdings = [_Holding(source) for source in sources]
         self._stored: dict[int | None, Weights] = {None: {}}
-        self._stamps = count(1)
+        self._stamps, self._promised = count(1), False
         self.follow([i for i, source in enumerate(sources) if source is not None], step=0)
 
     def refresh(self) -> None:
         """Send the policy's weights to the workers that follow it, if they have changed."""
+        if self.catch_up():
+            return
         following = [i for i, holding in enumerate(self.holdings) if holding.source is not None and not holding.pinned]
         for workers in self._groups(following, lambda holding: (id(holding.source), holding.region)):
             holding = self.holdings[workers[0]]
@@ -44,6 +46,26 @@ class Publisher:
             current, stored = named_tensors(holding.source), self._stored[holding.region]
             if not all(torch.equal(tensor.cpu(), stored[name]) for name, tensor in current.items()):
                 self._put(workers, current, 1)
+
+    def promise(self) -> None:
+        """An update from the policy to all, whose copy is left to `catch_up`: the next batch would repeat it."""
+        self._promised = True
+        for holding in self.holdings:
+            holding.version, holding.pinned = holding.version + 1, False
+
+    def catch_up(self) -> bool:
+        promised, self._promised = self._promised, False
+        if promised:
+            self.follow(range(len(self.holdings)), step=0)
+        return promised
+
+    def is_policy(self, weights: Any) -> bool:
+        """Whether `weights` is None, or the tensors of the one policy that all workers have."""
+        source = self.holdings[0].source
+        if source is None or any(holding.source is not source for holding in self.holdings):
+            return False
+        own, given = named_tensors(source), {} if weights is None else _flatten(weights, "")
+        return all(name in own and own[name].data_ptr() == tensor.data_ptr() for name, tensor in given.items())
 
     def follow(self, workers: Iterable[int], step: int = 1) -> None:
         """Send the policy's weights, and go on following it."""
@@ -55,18 +77,13 @@ class Publisher:
             for worker in group:
                 self.holdings[worker].pinned = False
 
-    def send(self, updates: Sequence[tuple[Sequence[int], Any]], prefix: str, chosen: bool) -> None:
-        """Send each set of weights to its workers, where they stay. If any set is wrong, none is sent.
-
-        The policy's own tensors, sent to all rather than to `chosen` workers, leave them following it.
-        """
+    def send(self, updates: Sequence[tuple[Sequence[int], Any]], prefix: str) -> None:
+        """Send each set of weights to its workers, where they stay. If any set is wrong, none is sent."""
         checked = [(workers, self._checked(workers, _flatten(given, prefix))) for workers, given in updates]
         for workers, weights in checked:
             self._put(workers, weights, 1)
-            for group in self._groups(workers, lambda holding: id(holding.source)):
-                pinned = chosen or not _belong_to(weights, self.holdings[group[0]].source)
-                for worker in group:
-                    self.holdings[worker].pinned = pinned
+            for worker in workers:
+                self.holdings[worker].pinned = True
 
     def _checked(self, workers: Sequence[int], weights: Weights) -> Weights:
         for worker in workers:
@@ -98,10 +115,11 @@ class Publisher:
             for group in self._groups(workers, kept):
                 old = self._stored[kept(self.holdings[group[0]])]
                 whole = {**{name: old[name].clone() for name in old if name not in weights}, **weights}
-                busy = {holding.region for i, holding in enumerate(self.holdings) if i not in group}
-                region, stamp = next(region for region in count() if region not in busy), next(self._stamps)
-                links = [link for worker in group for link in crew.seats[worker].links]
+                links, stamp = [link for worker in group for link in crew.seats[worker].links], next(self._stamps)
                 with crew.backend.changing_weights():
+                    busy = {holding.region for i, holding in enumerate(self.holdings) if i not in group}
+                    busy |= {link.words[p.IN_USE] - 1 for link in crew.links}
+                    region = next(region for region in count() if region not in busy)
                     self._stored[region] = crew.backend.store_weights(region, whole)
                     for worker in group:
                         self.holdings[worker].region = region
@@ -139,11 +157,6 @@ class Publisher:
                 if name in state["policy"]:
                     tensor.detach().copy_(state["policy"][name])
             self._put([worker], state["weights"], 0)
-
-
-def _belong_to(weights: Weights, module: torch.nn.Module | None) -> bool:
-    own = {} if module is None else named_tensors(module)
-    return all(name in own and own[name].data_ptr() == tensor.data_ptr() for name, tensor in weights.items())
 
 
 def _flatten(weights: Any, prefix: str) -> dict[str, torch.Tensor]:

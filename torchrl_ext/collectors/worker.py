@@ -69,6 +69,7 @@ class Worker:
         self.ring: Ring | None = None
         self._ended: Mask | None = None  # envs that wait for their reset
         self._owes_turn = self._must_save = False
+        self._level = True  # all lanes have the same count
         self._room = self._room_limit = 0  # steps that every lane can take, as long as the limit is this one
         self._answered = self._stamp = self._grant = self._resets = self._reset_ns = self._quick_resets = 0
 
@@ -129,15 +130,16 @@ class Worker:
             return None if ended is None and not self._owes_turn and words[PRODUCED] < words[LIMIT] else False
         if ended is None and self._room > 0 and words[LIMIT] == self._room_limit and not self._owes_turn:
             return None
+        if ended is not None and not self._lags:
+            quick = self._reset_ns < _INSTANT_RESET_NS and not self._owes_turn
+            if quick or words[p.GRANT] != self._grant:
+                return False
         self._room_limit = words[LIMIT]
         room = self.panel.limit - self.panel.produced
         active, self._room = room > 0, int(room.min())
         if self._lags:
             return (None if ended is None else ~ended) if active.all() and not self._owes_turn else False
         if ended is not None:
-            quick = self._reset_ns < _INSTANT_RESET_NS and not self._owes_turn
-            if quick or words[p.GRANT] != self._grant:
-                return False
             active &= ~ended
         count = 0 if self._owes_turn and ended is None else np.count_nonzero(active)
         return False if count == 0 else None if count == len(active) else active
@@ -179,9 +181,14 @@ class Worker:
         """Put the step in the ring, publish it, and tell the parent if the row needs nothing more."""
         ring, words, panel = self.ring or self._seal(), self.words, self.panel
         if self._apart:
-            envs = self._every if active is None else active.nonzero()[0]
-            ring.store(self.step, panel.produced[envs], envs)
+            if active is None and self._level:
+                ring.store(self.step, words[PRODUCED])
+            else:
+                envs = self._every if active is None else active.nonzero()[0]
+                ring.store(self.step, panel.produced[envs], envs)
             produced: Any = panel.produced + (self._one if active is None else active)
+            if active is not None:
+                self._level = (produced == produced[0]).all()
             left = self._room = self._room - 1
             if left <= words[SLACK]:
                 left = (panel.limit - produced).min() if self._lags else (panel.limit - produced).max()
@@ -301,6 +308,7 @@ class Worker:
         with self.port.weights() as weights:
             self._stamp, version = self.words[STAMP], self.words[p.VERSION]
             self.host.load_weights(weights)
+            self.words[p.IN_USE] = 1 + self.words[p.REGION]
         for key in VERSION_KEYS if self.job.settings.track_policy_version else ():
             self.step.arrays[key][...] = version
 
