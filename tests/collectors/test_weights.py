@@ -7,7 +7,7 @@ from functools import partial
 import pytest
 import torch
 from tensordict import TensorDict
-from torchrl.envs import CatFrames, Compose, EnvCreator, GymEnv, TransformedEnv, VecNormV2
+from torchrl.envs import CatFrames, Compose, EnvCreator, GymEnv, SerialEnv, TransformedEnv, VecNormV2
 from torchrl.weight_update import NoWeightSyncScheme, SharedMemWeightSyncScheme
 
 from tests.collectors import world
@@ -175,6 +175,15 @@ def test_an_env_creator_shares_its_statistics_also_after_a_resume(envs):
         collector.load_state_dict(collector.state_dict())
         take(collector, 1)
         assert count() > 130
+
+
+def test_a_checkpoint_can_be_taken_before_the_first_step():
+    def make():
+        return TransformedEnv(GymEnv("CartPole-v1"), CatFrames(2, -1, in_keys=["observation"]))
+
+    with MultiSyncCollector([partial(SerialEnv, 2, make)], frames_per_batch=4, backend="inline") as collector:
+        collector.load_state_dict(collector.state_dict())
+        assert take(collector, 1)[0]["observation"].shape == (1, 2, 2, 8)
 
 
 class Pushing(world.Marker):

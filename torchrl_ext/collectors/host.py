@@ -11,12 +11,12 @@ from typing import Any
 
 import numpy as np
 import torch
-from tensordict import TensorDictBase
 from torch.nn.parameter import is_lazy
 from torchrl.envs import EnvBase
 
-from torchrl_ext._private import fetched, is_episode_buffer, resolve
+from torchrl_ext._private import fetched, resolve
 from torchrl_ext.batch import EPISODE_STEP, TRAJ_IDS
+from torchrl_ext.collectors import env_state
 from torchrl_ext.collectors.drivers.base import Driver
 from torchrl_ext.collectors.drivers.choose import is_env, make_driver
 from torchrl_ext.collectors.job import VERSION_KEYS, Job
@@ -145,15 +145,14 @@ class Host:
         self.hooked = bool(self.pre_collect_hook or self.post_collect_hook)
 
     def state_dict(self, with_weights: bool) -> dict[str, Any]:
-        envs: list[Any] = [_plain(env.state_dict()) if isinstance(env, EnvBase) else {} for env in self.envs]
+        envs = [env_state.save(env) for env in self.envs]
         weights = named_tensors(self.module) if with_weights else {}
         return {"envs": envs, "weights": {name: tensor.detach().cpu() for name, tensor in weights.items()}}
 
-    def load_state_dict(self, envs: list[dict[str, Any]]) -> None:
+    def load_state_dict(self, envs: list[Any]) -> None:
         self.cold = True
         for env, state in zip(self.envs, envs):
-            if state:
-                env.load_state_dict(_kept_shared(state, env.state_dict()), strict=False)
+            env_state.load(env, state)
 
 
 class _Attributes:
@@ -187,18 +186,3 @@ def _close(env: Any) -> None:
         env.close(raise_if_closed=False)
     elif is_env(env):
         env.close()
-
-
-def _kept_shared(state: Any, current: Any) -> Any:
-    """The saved state, written into those of the current tensors that other workers use too."""
-    if isinstance(state, Mapping) and isinstance(current, (Mapping, TensorDictBase)):
-        return {key: _kept_shared(value, current.get(key, None)) for key, value in state.items()}
-    shared = isinstance(current, torch.Tensor) and not is_lazy(current) and current.is_shared()
-    return current.copy_(state) if shared else state
-
-
-def _plain(state: Any) -> Any:
-    """A state dict that `torch.load` accepts, less the buffers of the episode in progress (`CatFrames`)."""
-    if isinstance(state, (Mapping, TensorDictBase)):
-        return {key: _plain(value) for key, value in state.items() if not is_episode_buffer(key)}
-    return state.detach().cpu().clone() if isinstance(state, torch.Tensor) else state
