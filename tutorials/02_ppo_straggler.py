@@ -150,4 +150,5 @@ if __name__ == "__main__":
     curve, steps = train(package.MultiSyncCollector, args.threshold, args.seed, 3 if args.short else 1000)
     path = args.out / ("ppo_stock.png" if args.stock else "ppo_straggler.png")
     plot(curve, steps, f"PPO with {package.__name__}.MultiSyncCollector", path)
-    print(f"Mean return {curve[-1][1]:.0f} after {curve[-1][0]:.1f} s and {steps.sum():,.0f} steps. Plot: {path}")
+    print(f"Mean return {curve[-1][1]:.0f} after {curve[-1][0]:.1f} s and {steps.sum():,.0f} steps.")
+    print(f"The first batch was done after {curve[0][0]:.1f} s. Plot: {path}")

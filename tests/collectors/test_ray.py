@@ -298,6 +298,13 @@ def test_free_running_into_shards(nodes, directory):
             return [shard.sample(wait=True) for shard in shards]
 
         until(lambda: learn() and written() > 1500)
+        time.sleep(0.2)
+        before = c.stats()
+        for _ in range(10):  # A row at a time, so that the actors compete for each.
+            for shard in shards:
+                shard.sample(10)
+            time.sleep(0.04)
+        assert all(c.stats()[name] > before[name] for name in ("worker_0/frames", "worker_1/frames"))
         with c.pause():
             before = written()
             for shard in shards * 5:

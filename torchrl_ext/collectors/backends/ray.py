@@ -73,7 +73,7 @@ class RayBackend(Backend):
         self._looked = monotonic()
 
     def settle(self, links: Sequence[RayLink]) -> None:
-        answering = [link for link in links if not link.pinged]
+        answering = [link for link in links if not link.pinged or monotonic() - link.pinged_since < _SETTLE_S]
         for link in links:
             link.wake(ping=True)
         deadline = monotonic() + _SETTLE_S
@@ -118,7 +118,9 @@ class RayLink(Link):
         self._backend, settings = backend, job.settings
         self._tick = 0.02 if settings.wait_reset else min(0.25, (settings.timeout or 1) / 4)
         self.silence = 0.0  # seconds for which the parent has looked for a report in vain
-        self._sent = self._ping = self._answered = self._absorbed = 0  # numbers of control messages and reports
+        self.pinged_since = 0.0
+        self._sent = self._arrived = self._ping = 0  # numbers of control messages
+        self._absorbed = 0
         self._stamp = self._weights_from = 0  # the latest weights sent, and the first message that had them
         self._reported = self._pinged_at = monotonic_ns()
         self._offset: int | None = None  # from the actor's clock to this one
@@ -129,7 +131,7 @@ class RayLink(Link):
     @property
     def pinged(self) -> bool:
         """Whether the actor owes an answer."""
-        return self._answered != self._ping
+        return self._arrived < self._ping
 
     def now(self) -> int:
         """The latest time at which the panel is known to have held: a change would have been reported by now."""
@@ -160,13 +162,14 @@ class RayLink(Link):
         with self._backend.lock:
             self._sent += 1
             if ping:
+                self.pinged_since = self.pinged_since if self.pinged else monotonic()
                 self._ping, self._pinged_at = self._sent, monotonic_ns()
             limit, control = self.panel.limit.tobytes(), self.words[: p.CONTROL_END].tobytes()
             if self.words[p.STAMP] != self._stamp:
                 self._stamp, self._weights_from = self.words[p.STAMP], self._sent
             # Messages can overtake each other, so each names the weights until one is known to have arrived.
             # Inside a list, Ray does not fetch them for the call.
-            weights = [self._backend.weights[self.words[p.REGION]]] if self._answered < self._weights_from else []
+            weights = [self._backend.weights[self.words[p.REGION]]] if self._arrived < self._weights_from else []
             self.actor.control.remote(self._sent, control, limit, weights, self._ping)
 
     def post(self, pickled: bytes) -> None:
@@ -188,7 +191,7 @@ class RayLink(Link):
             assert self.ring
             report.chunk.append_to(self.ring)
         self.panel.array[report.words] = report.values + offset * self._backend.is_time[report.words]
-        self._absorbed, self._answered = report.number, report.ping
+        self._absorbed, self._arrived = report.number, report.controlled
         self._reported, self.silence = report.now + offset, 0.0
         return not self.failure
 
@@ -196,7 +199,7 @@ class RayLink(Link):
         """A report was made before now, and after the ping that it answers."""
         latest = monotonic_ns() - report.now
         offset = latest if self._offset is None else self._offset
-        if report.ping == self._ping:
+        if report.controlled >= self._ping:
             offset = max(offset, self._pinged_at - report.now)
         self._offset = min(offset, latest)
         return self._offset

@@ -61,7 +61,7 @@ class Report:
 
     number: int
     now: int
-    ping: int  # the latest that had arrived
+    controlled: int  # the latest control message that had arrived
     words: np.ndarray
     values: np.ndarray
     messages: list[Any]
@@ -111,9 +111,10 @@ class Actor:
         with self._lock:
             if number <= self._controlled:
                 return
-            self._controlled, self._weights = number, weights or self._weights
+            self._weights = weights or self._weights
             for at, words in ((0, control), (p.LIMIT, limit)):
                 self.panel.words[at : at + len(words) // 8] = memoryview(words).cast("q")
+            self._controlled = number
             if ping != self._ping:
                 self._ping = ping
                 self._bell.set()
@@ -132,7 +133,7 @@ class Actor:
         while not ended:
             self._bell.wait(tick)
             self._bell.clear()
-            flushed, ping, ended = self._flushed, self._ping, self._ended
+            ping, controlled, flushed, ended = self._ping, self._controlled, self._flushed, self._ended
             # A handover is read before the counts and the episode number after them: neither runs ahead of the steps.
             status = np.frombuffer(bytearray(panel.words[: p.STATUS_END]), np.int64)
             now, chunk = monotonic_ns(), self._new_steps()
@@ -142,7 +143,7 @@ class Actor:
             if chunk or messages or ping != answered or changed.any():
                 changed[[p.PHASE, p.SINCE]] = True
                 number, answered, words = number + 1, ping, np.flatnonzero(changed).astype(np.int16)
-                yield Report(number, now, ping, words, status[words], messages, chunk)
+                yield Report(number, now, controlled, words, status[words], messages, chunk)
             flushed.set()
 
     def _new_steps(self) -> Chunk | None:
