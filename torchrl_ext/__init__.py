@@ -1,16 +1,19 @@
 """Fast worker-indexed collectors and memmapped sequence replay for TorchRL."""
 
-from importlib import import_module
-from typing import Any
+from torchrl_ext.batch import episode_ended
+from torchrl_ext.collectors import MultiSyncCollector, WaitResetCollector, WorkerError
+from torchrl_ext.replay import SequenceReplayBuffer, SequenceSampler, SequenceStorage, SequenceWriter
+from torchrl_ext.training import R2D2Loss, prepare_trainer
 
-
-def __getattr__(name: str) -> Any:
-    if name.startswith("Sequence"):
-        return getattr(import_module("torchrl_ext.replay"), name)
-    if name in ("R2D2Loss", "prepare_trainer"):
-        return getattr(import_module("torchrl_ext.training"), name)
-    if name in ("MultiSyncCollector", "WaitResetCollector", "WorkerError"):
-        return getattr(import_module("torchrl_ext.collectors"), name)
-    if name == "episode_ended":
-        return getattr(import_module("torchrl_ext.batch"), name)
-    raise AttributeError(name)
+__all__ = [
+    "MultiSyncCollector",
+    "R2D2Loss",
+    "SequenceReplayBuffer",
+    "SequenceSampler",
+    "SequenceStorage",
+    "SequenceWriter",
+    "WaitResetCollector",
+    "WorkerError",
+    "episode_ended",
+    "prepare_trainer",
+]

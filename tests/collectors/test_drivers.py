@@ -10,10 +10,11 @@ import torchrl.envs as rl
 from gymnasium import spaces
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 from tensordict import TensorDict
-from tensordict.nn import TensorDictModule, TensorDictSequential
+from tensordict.nn import EnsembleModule, TensorDictModule, TensorDictSequential
 from torchrl.data import Bounded, Categorical, Composite, NonTensor, Unbounded
 from torchrl.envs import Compose, EnvBase, GymEnv, GymWrapper, SerialEnv, TransformedEnv
-from torchrl.modules import MLP, GRUModule, LSTMModule
+from torchrl.modules import MLP, GRUModule, LSTMModule, MultiAgentMLP
+from torchrl.testing.mocking_classes import EnvWithTensorClass
 
 from tests.collectors import world
 from tests.collectors.world import CUT, MASK, Count, take
@@ -226,6 +227,28 @@ def test_a_streamlined_recurrent_module_gives_the_same_numbers(kind, envs, layer
                 torch.testing.assert_close(batch[key], expected[key])
             for parameter in module.parameters():
                 parameter.data.mul_(1.5)
+
+
+def test_policies_that_swap_their_parameters_in():
+    ensemble = EnsembleModule(TensorDictModule(MLP(3, 3, num_cells=[4]), ["observation"], ["votes"]), 2)
+    agents = MultiAgentMLP(3, 3, n_agents=2, centralized=False, share_params=False, num_cells=[4])
+
+    def act(td):
+        votes = ensemble(td.select("observation"))["votes"]
+        return td.set("action", agents(votes).sum(0))
+
+    with MultiSyncCollector([Sampled], act, frames_per_batch=1) as collector:
+        step = take(collector, 1)[0][0, 0]
+    torch.testing.assert_close(step["action"], act(step.clone())["action"])
+
+
+def test_a_tensorclass_keeps_its_type():
+    def act(td):
+        return td.set("action", td["tc"].field1.new_ones(1))
+
+    with MultiSyncCollector([EnvWithTensorClass], act, frames_per_batch=3) as collector:
+        (batch,) = take(collector, 1)
+    assert batch["next", "tc"].field1.flatten().tolist() == [1, 2, 3]
 
 
 class Doubling(GymWrapper):

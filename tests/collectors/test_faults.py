@@ -118,6 +118,15 @@ def test_timeout(cls, phase, tmp_path):
             pass
 
 
+def test_timeout_holds_while_a_large_request_waits_for_a_stuck_worker(tmp_path):
+    hung, task = partial(Count, on_step=hold(tmp_path / "never", lambda env: True)), np.zeros(10**6)
+    fast = partial(Count, on_step=hold(tmp_path / "never.reached", lambda env: True))
+    with MultiSyncCollector([fast, hung], frames_per_batch=8, preemptive_threshold=0.5, timeout=1) as collector:
+        take(collector, 1)
+        with pytest.raises(WorkerError, match="worker 1 .*timed out"):
+            collector.update_envs(lambda env: task.sum())
+
+
 def test_timeout_is_for_one_env_call():
     slow = partial(Count, on_step=world.pause(0.1))
     with MultiSyncCollector([slow], frames_per_batch=8, envs_per_worker=8, timeout=0.7) as collector:

@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from tensordict import LazyStackedTensorDict
 from tensordict.nn import TensorDictModule
-from torchrl.modules import ProbabilisticActor, set_recurrent_mode
+from torchrl.modules import ProbabilisticActor, RandomPolicy, set_recurrent_mode
 from torchrl.objectives.value import GAE, TD1Estimator, TDLambdaEstimator, VTrace
 
 from tests.collectors import world
@@ -76,6 +76,24 @@ def test_a_worker_that_never_stepped_has_a_valid_bubble(tmp_path, where):
         (batch,) = take(collector, 1)
     world.check_convention(batch)
     assert batch[MASK].sum(-1).tolist() == [4, 0] and (batch["observation"][1, :, 0] > 0).all()
+
+
+def test_an_unlike_env_in_its_first_reset_is_not_waited_for(tmp_path):
+    stuck = partial(Count, 2, on_reset=hold(tmp_path / "gate", lambda env: True))
+    actor = TensorDictModule(lambda x: (x[0].long() * 0, x.sum()), ["observation"], ["action", "sum"])
+    with WaitResetCollector([lambda: gym.make("Acrobot-v1"), stuck], actor, frames_per_batch=8) as collector:
+        (batch,) = take(collector, 1)
+    assert batch[MASK].sum(-1).tolist() == [4, 0] and batch["sum"].isfinite().all()
+
+
+def test_copies_of_one_env_instance_differ():
+    env = gym.make("CartPole-v1")
+    env.reset(seed=0)
+    with WaitResetCollector(
+        [env] * 2, RandomPolicy(), frames_per_batch=400, envs_per_worker=2, rejoin=False
+    ) as collector:
+        firsts = take(collector, 1)[0]["observation"][:, :, 0]
+    assert len(firsts.reshape(4, -1).unique(dim=0)) == 4
 
 
 def test_min_steps_holds_the_batch():

@@ -25,7 +25,7 @@ from torchrl_ext.batch import (
 )
 from torchrl_ext.collectors.layout import Layout
 from torchrl_ext.collectors.ring import Span
-from torchrl_ext.collectors.step import to_leaf
+from torchrl_ext.collectors.step import to_leaf, with_classes
 
 
 @dataclass
@@ -100,7 +100,7 @@ class Block:
         for key, array in self.arrays.items():
             array = array.reshape(shape + array.shape[2:])
             leaves[key] = to_leaf(array, dtypes[key]) if key in dtypes else torch.from_numpy(array)
-        return nest(leaves, shape, dict(self.layout.groups))
+        return with_classes(nest(leaves, shape, dict(self.layout.groups)), self.layout.classes)
 
 
 def gather(rows: Sequence[Row], length: int, stacked: bool = True) -> Block:

@@ -53,6 +53,11 @@ class Crew:
             assert seat.links[0].hello
             seat.introduce(seat.links[0].hello)
         self.length = max(seat.hello.length for seat in self.seats)
+        if self.settings.preempted and len({seat.hello.env_layout for seat in self.seats}) > 1:
+            # Unlike envs cannot lend each other a step for a row that is still in its first reset.
+            examples = self.ask(dict.fromkeys(self.places(spares=False), Request("example")))
+            for (worker, _), example in examples.items():
+                self.seats[worker].example = example
 
     def stop(self, timeout: float = 5.0) -> None:
         if not self.closed:
@@ -90,13 +95,13 @@ class Crew:
         # No step yet: repeat the worker's first observation, or else a step of a worker with a like env.
         example = self._example(seat)
         twin = next((other.latest for other in self._twins(seat) if other.latest), None)
-        if twin and not (example and example.layout is twin.ring.layout):
+        if twin and not (example and example.layout == twin.ring.layout):
             return Row(index, twin.ring.layout, shape, [], twin.last())
         assert example
         return Row(index, example.layout, shape, [], example.arrays)
 
     def _example(self, seat: Seat) -> Example | None:
-        examples = [seat.example, *(link.example for link in seat.links)]
+        examples = [*(link.example for link in seat.links), seat.example]
         return next(filter(None, examples), None)
 
     def _twins(self, seat: Seat) -> Iterable[Seat]:

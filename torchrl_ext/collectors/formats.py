@@ -40,7 +40,10 @@ class Formatter:
 
     def blocks(self, rows: Sequence[Row]) -> list[Block]:
         """One block for all the rows if they are alike, else one for each."""
-        if all(row.layout is rows[0].layout and row.shape == rows[0].shape for row in rows):
+        if all(
+            (row.layout is rows[0].layout or row.layout == rows[0].layout) and row.shape == rows[0].shape
+            for row in rows
+        ):
             blocks = [gather(rows, self.length)]
         else:
             blocks = [gather([row], self.length, stacked=False) for row in rows]

@@ -145,7 +145,7 @@ class FreeRun:
                 with self.crew.lock:
                     for seat in seats:
                         seat.update()
-                for seat in seats:
+                for seat in sorted(seats, key=lambda seat: self._credits[seat.index][1]):  # longest waiting first
                     if hungry and seat.target and self._finished(seat):
                         self._hand_in(seat)
                         hungry = self.direct or self.feed.wait_to_write(0)

@@ -5,21 +5,24 @@ from __future__ import annotations
 import pickle
 import random
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from copy import deepcopy
 from types import SimpleNamespace
 from typing import Any
 
+import cloudpickle
 import numpy as np
 import torch
 from torch.nn.parameter import is_lazy
 from torchrl.envs import EnvBase
+from torchrl.modules import RandomPolicy
 
 from torchrl_ext._private import fetched, resolve
 from torchrl_ext.batch import EPISODE_STEP, TRAJ_IDS
 from torchrl_ext.collectors import env_state
 from torchrl_ext.collectors.drivers.base import Driver
 from torchrl_ext.collectors.drivers.choose import is_env, make_driver
-from torchrl_ext.collectors.job import VERSION_KEYS, Job
+from torchrl_ext.collectors.job import VERSION_KEYS, Example, Job
 from torchrl_ext.collectors.pickling import import_gym_registry, weights_holder
 from torchrl_ext.collectors.policy import PolicyRunner
 from torchrl_ext.collectors.shelf import Weights, is_borrowed, named_tensors
@@ -58,17 +61,28 @@ class Host:
                 raise ValueError("the env factory returned the same env twice; it must build a new one each time")
             self.envs.append(env.to(job.env_device) if job.env_device and isinstance(env, EnvBase) else env)
         self.driver = self._make_driver(self.envs)
-        self.step = step = Step(self.driver.specs)
-        self.env_layout = step.layout()
+        self.env_layout = Step(self.driver.specs).layout()
+        if isinstance(self.policy, RandomPolicy) and self.policy.action_spec is None:
+            self.policy = None
+        self.step, self.act = self._make_step(self.policy, settings.compile_policy)
+        self.driver.attach(self.step, self._beat)
+        if job.shared_instance or (job.restarts and is_env(job.make_env)):
+            self._seed_envs_at_random()
+
+    def _make_step(self, policy: Any, compile_options: Any) -> tuple[Step, PolicyRunner | None]:
+        settings, specs = self.job.settings, self.driver.specs
+        step = Step(specs)
         for key in (TRAJ_IDS, EPISODE_STEP, *(VERSION_KEYS if settings.track_policy_version else ())):
             step.add(key, torch.int64)
-        self.driver.attach(step, self._beat)
-        self.act = None
-        if self.policy is not None:
-            device = job.policy_device or next((t.device for t in named_tensors(self.module).values()), None)
-            device = None if device is None or device.type == "cpu" else device
-            options, trust = settings.compile_policy, settings.trust_policy
-            self.act = PolicyRunner(self.policy, step, self.driver.specs, device, options, trust)
+        if policy is None:
+            return step, None
+        device = self.job.policy_device or next((t.device for t in named_tensors(self.module).values()), None)
+        device = None if device is None or device.type == "cpu" else device
+        return step, PolicyRunner(policy, step, specs, device, compile_options, settings.trust_policy)
+
+    def _seed_envs_at_random(self) -> None:
+        self._unused_seed = int(np.random.randint(1 << 31)), False
+        self.driver.seed(*self._unused_seed)
 
     def _make_driver(self, envs: list[Any]) -> Driver:
         settings = self.job.settings
@@ -125,7 +139,7 @@ class Host:
         if self._unused_seed:
             driver.seed(*self._unused_seed)
         elif self._seeded and replaced:
-            driver.seed(int(np.random.randint(1 << 31)), False)
+            self._seed_envs_at_random()
         for old, new in replaced:
             if not any(layer is own for layer in _layers(new) for own in _layers(old)):
                 _close(old)
@@ -140,6 +154,18 @@ class Host:
             self.update_envs(lambda env: None)
         return found
 
+    def example(self) -> Example | None:
+        """A step drawn from the specs, on which a copy of the policy has acted; None if it will not."""
+        with suppress(Exception):
+            step, act = self._make_step(cloudpickle.loads(cloudpickle.dumps(self.policy)), None)
+            step.write(self.driver.specs.full_observation_spec.rand().update(self.driver.specs.rand_action()))
+            for array in step.arrays.values():
+                np.nan_to_num(array, copy=False, posinf=1, neginf=-1)  # drawn from a half-open space
+            if act:
+                act(...)
+            return example_of(step)
+        return None
+
     def set_hook(self, name: str, hook: Any) -> None:
         setattr(self, name, hook)
         self.hooked = bool(self.pre_collect_hook or self.post_collect_hook)
@@ -153,6 +179,13 @@ class Host:
         self.cold = True
         for env, state in zip(self.envs, envs):
             env_state.load(env, state)
+
+
+def example_of(step: Step) -> Example:
+    """The step's observation and action, as if the env had stayed as it is."""
+    layout = step.layout()
+    arrays = {field.key: step.arrays[field.key].reshape(step.size, *field.shape).copy() for field in layout.fields}
+    return Example(layout, {**arrays, **{("next", *key): arrays[key] for key in layout.carried}})
 
 
 class _Attributes:

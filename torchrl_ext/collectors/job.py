@@ -61,6 +61,7 @@ class Job:
     processes: int
     make_env: Any
     env_kwargs: Mapping[str, Any]
+    shared_instance: bool  # `make_env` is an env, and others have copies of it with the same generator
     frames: int
     policy: bytes | None
     make_policy: Callable[[], Any] | None

@@ -2,7 +2,7 @@
 
 In a small network, `Module.__call__` and attribute lookups cost a third of the time, and a recurrent module spends
 nine tenths on making one step look like a sequence. Feed-forward results do not change, and recurrent ones only
-by rounding. Updates to the weights that are used here are in place, so they still apply.
+by rounding. Weights are looked up at each call, so they can be updated or swapped.
 """
 
 from __future__ import annotations
@@ -14,12 +14,10 @@ from typing import Any
 import torch
 from tensordict import TensorDict
 from torch import nn
-from torch.nn import functional as F
 from torchrl.modules import MLP, GRUModule, LSTMModule
 
-from torchrl_ext._private import has_hooks, set_unchecked
+from torchrl_ext._private import has_hooks, linear, set_unchecked
 from torchrl_ext.batch import as_key
-from torchrl_ext.collectors.shelf import is_borrowed
 
 
 def streamline(policy: nn.Module) -> None:
@@ -38,11 +36,8 @@ def direct_call(layer: Any) -> Callable[..., Any]:
         return layer
     if "forward" in vars(layer):
         return layer.forward
-    if type(layer) is nn.Linear and all(
-        type(t) is nn.Parameter and not is_borrowed(t) for t in (layer.weight, layer.bias)
-    ):
-        weight, bias, transposed = layer.weight.detach(), layer.bias.detach(), layer.weight.detach().t()
-        return lambda x: torch.addmm(bias, x, transposed) if x.ndim == 2 else F.linear(x, weight, bias)
+    if type(layer) is nn.Linear:
+        return partial(linear, layer)
     return torch.tanh if type(layer) is nn.Tanh else layer.forward
 
 
@@ -50,25 +45,26 @@ def _step_with_cells(module: Any) -> None:
     rnn = module.lstm if type(module) is LSTMModule else module.gru
     if type(rnn) not in (nn.LSTM, nn.GRU) or rnn.bidirectional or rnn.proj_size or rnn.dropout or has_hooks(rnn):
         return
-    whole, layers, lstm = module.forward, rnn.all_weights, type(rnn) is nn.LSTM
+    whole, layers, lstm = module.forward, rnn.num_layers, type(rnn) is nn.LSTM
     in_keys, out_keys = module.in_keys[: 2 + lstm], list(map(as_key, module.out_keys))
 
     def forward(*args: Any, **kwargs: Any) -> Any:
-        if len(args) != 1 or kwargs or type(args[0]) is not TensorDict or module.recurrent_mode:
+        plain = len(args) == 1 and not kwargs and type(args[0]) is TensorDict
+        if not plain or module.recurrent_mode or torch.is_grad_enabled():
             return whole(*args, **kwargs)
         (data,), shape = args, args[0].batch_size
         x, *states, fresh = (data.get(key, None) for key in (*in_keys, "is_init"))
         if any(value is None for value in (x, *states, fresh)) or x.ndim != len(shape) + 1:
             return whole(data)
         x, fresh = x.reshape(-1, x.shape[-1]), fresh.reshape(-1, 1, 1)
-        states = [state.reshape(len(x), len(layers), -1).masked_fill(fresh, 0) for state in states]
-        for i, weights in enumerate(layers):
+        states = [state.reshape(len(x), layers, -1).masked_fill(fresh, 0) for state in states]
+        for i, weights in enumerate(rnn.all_weights):
             own = [state[:, i] for state in states]
             new = torch.lstm_cell(x, own, *weights) if lstm else (torch.gru_cell(x, own[0], *weights),)
             x = new[0]
             for state, value in zip(own, new):
                 state.copy_(value)
-        outputs = [x.reshape(*shape, -1), *(state.reshape(*shape, len(layers), -1) for state in states)]
+        outputs = [x.reshape(*shape, -1), *(state.reshape(*shape, layers, -1) for state in states)]
         for key, value in zip(out_keys, outputs):
             set_unchecked(data, key, value)
         return data

@@ -43,6 +43,7 @@ class Layout:
     carried: tuple[Key, ...]
     groups: tuple[tuple[Key, tuple[int, ...]], ...]
     rewards: tuple[Key, ...]
+    classes: tuple[tuple[Key, type], ...]  # groups that are tensorclasses, outermost first
 
     @cached_property
     def dtypes(self) -> dict[Key, torch.dtype | None]:

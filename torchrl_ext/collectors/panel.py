@@ -59,6 +59,14 @@ LIMIT, PRODUCED, SAVED = (MAX_LANES * n for n in (1, 2, 3))
 PANEL_BYTES = 8 * 4 * MAX_LANES
 
 
+def write_sized(fd: int, at: int, data: bytes) -> None:
+    os.pwrite(fd, len(data).to_bytes(8, "little") + data, at)
+
+
+def read_sized(fd: int, at: int) -> bytes:
+    return os.pread(fd, int.from_bytes(os.pread(fd, 8, at), "little"), at + 8)
+
+
 class Panel:
     """A view of one worker's words. The file has no name, so it cannot outlive its users or fill /dev/shm."""
 

@@ -18,9 +18,9 @@ class _OnCpu(cloudpickle.Pickler):
     """Moves tensors and devices to the CPU, so that unpickling never initialises CUDA."""
 
     def reducer_override(self, value: Any) -> Any:
-        if type(value) is torch.Tensor and value.device.type != "cpu":
+        if type(value) is torch.Tensor and value.device.type not in ("cpu", "meta"):
             return torch.as_tensor, (value.detach().cpu(),)
-        if type(value) is torch.device and value.type != "cpu":
+        if type(value) is torch.device and value.type not in ("cpu", "meta"):
             return torch.device, ("cpu",)
         return super().reducer_override(value)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib.util
 import math
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
 from types import SimpleNamespace
@@ -75,6 +76,7 @@ def make_plan(given: SimpleNamespace, wait_reset: bool, rejoin: bool, spares: in
     env_devices = check.devices("env_device", given.env_device, given.device, workers)
     backend, registry = _backend(given, workers, 1 + spares), export_gym_registry()
     direct = feed and feed.live and backend.shares_files and not whole_episodes and format == Format()
+    copies, envs_per_row = Counter(map(id, factories)), (1 + spares) * settings.envs_per_worker
     jobs = [
         [
             Job(
@@ -83,6 +85,7 @@ def make_plan(given: SimpleNamespace, wait_reset: bool, rejoin: bool, spares: in
                 processes=(1 + spares) * workers,
                 make_env=factories[i],
                 env_kwargs=kwargs[i] or {},
+                shared_instance=is_env(factories[i]) and copies[id(factories[i])] * envs_per_row > 1,
                 frames=frames[i],
                 policy=pickled[i],
                 make_policy=makers[i],

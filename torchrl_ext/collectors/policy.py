@@ -38,8 +38,6 @@ class PolicyRunner:
     ) -> None:
         if isinstance(policy, torch.nn.Module):
             set_exploration_modules_spec_from_env(policy, specs)
-        elif isinstance(policy, RandomPolicy):
-            policy.set_action_spec_from_env(specs)
         if isinstance(policy, torch.nn.Module) and compile_options is None:
             streamline(policy)
         self.step, self.device = step, device

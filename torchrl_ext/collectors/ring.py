@@ -17,7 +17,7 @@ import numpy as np
 
 from torchrl_ext.batch import Arrays
 from torchrl_ext.collectors.layout import Layout
-from torchrl_ext.collectors.panel import PANEL_BYTES, Panel
+from torchrl_ext.collectors.panel import PANEL_BYTES, Panel, read_sized, write_sized
 from torchrl_ext.collectors.step import Step
 
 # Non-tensor data is pickled into a far, sparse part of the same file.
@@ -56,11 +56,10 @@ class Ring:
     def write_note(self, env: int, slot: int, note: bytes) -> None:
         if len(note) + 8 > MAX_NOTE_BYTES:
             raise ValueError(f"one step has {len(note):,} bytes of non-tensor data; the limit is 64 MiB")
-        os.pwrite(self.panel.fd, len(note).to_bytes(8, "little") + note, self._note_at(env, slot))
+        write_sized(self.panel.fd, self._note_at(env, slot), note)
 
     def read_note(self, env: int, slot: int) -> bytes:
-        at = self._note_at(env, slot)
-        return os.pread(self.panel.fd, int.from_bytes(os.pread(self.panel.fd, 8, at), "little"), at + 8)
+        return read_sized(self.panel.fd, self._note_at(env, slot))
 
     def _note_at(self, env: int, slot: int) -> int:
         return _NOTES_AT + (int(env) * self.capacity + int(slot)) * MAX_NOTE_BYTES

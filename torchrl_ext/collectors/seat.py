@@ -86,7 +86,6 @@ class Seat:
         link.panel.limit[:] = 0
         link.wake()
         self._gather(link)
-        self._lost += link.panel.time_in(p.RESET, link.now()) - self._reset_before
         self._queue.append(self._queue.pop(self._queue.index(link)))
         self.active, self._vacant_since = None, monotonic_ns()
 
@@ -96,7 +95,7 @@ class Seat:
             self._release()
             self.excused = True
         self.tally.retire(old.panel)
-        self.example = self.example or old.example
+        self.example = old.example or self.example
         self.links[self.links.index(old)] = self._queue[self._queue.index(old)] = new
         new.words[p.AWAKE], new.words[p.MODE] = old.words[p.AWAKE], old.words[p.MODE]
 

@@ -17,6 +17,8 @@ from itertools import accumulate, chain
 
 import torch
 
+from torchrl_ext.collectors.panel import read_sized, write_sized
+
 Weights = Mapping[str, torch.Tensor]
 
 _REGION_BYTES = 1 << 40  # the file is sparse
@@ -55,7 +57,7 @@ class Shelf:
         """Store the weights, and return the stored ones."""
         header = pickle.dumps([(name, tuple(tensor.shape), tensor.dtype) for name, tensor in weights.items()])
         if self._mapped.get(region, (None,))[0] != header:
-            os.pwrite(self.fd, len(header).to_bytes(8, "little") + header, region * _REGION_BYTES)
+            write_sized(self.fd, region * _REGION_BYTES, header)
         stored = self.read(region)
         for name, tensor in weights.items():
             stored[name].copy_(tensor.detach())
@@ -63,7 +65,7 @@ class Shelf:
 
     def read(self, region: int) -> Weights:
         at = region * _REGION_BYTES
-        header = os.pread(self.fd, int.from_bytes(os.pread(self.fd, 8, at), "little"), at + 8)
+        header = read_sized(self.fd, at)
         if self._mapped.get(region, (None,))[0] != header:
             self._mapped[region] = header, self._map(at + _HEADER_BYTES, pickle.loads(header))
         return self._mapped[region][1]

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 import torch
-from tensordict import NonTensorData, NonTensorStack, TensorDict, TensorDictBase, is_tensor_collection
+from tensordict import NonTensorData, NonTensorStack, TensorDict, TensorDictBase, is_tensor_collection, is_tensorclass
 from tensordict.utils import is_non_tensor
 from torchrl.envs import EnvBase
 
@@ -20,7 +20,7 @@ _FEW = 4
 
 
 def leaves(data: TensorDictBase, prefix: Key = (), groups: dict[Key, Any] | None = None) -> dict[Key, Any]:
-    """The tensors and non-tensor entries of `data` by key path. Batch sizes of its levels go into `groups`."""
+    """The tensors and non-tensor entries of `data` by key path. Its nested levels go into `groups`."""
     out = {}
     for name, value in entries(data):
         key = (*prefix, name)
@@ -29,7 +29,7 @@ def leaves(data: TensorDictBase, prefix: Key = (), groups: dict[Key, Any] | None
             continue
         out.update(leaves(value, key, groups))
         if groups is not None:
-            groups[key] = value.batch_size
+            groups[key] = value
     return out
 
 
@@ -40,6 +40,14 @@ def to_leaf(array: np.ndarray, dtype: torch.dtype | None) -> Any:
     if array.ndim == 0:
         return NonTensorData(array[()])
     return NonTensorStack(*(to_leaf(array[i, ...], None) for i in range(len(array))))
+
+
+def with_classes(data: TensorDict, classes: Sequence[tuple[Key, Any]]) -> TensorDict:
+    """Turn the groups that came as tensorclasses back into them."""
+    for key, cls in reversed(classes):
+        if key in data.keys(True):
+            data.set(key, cls.from_tensordict(data.get(key)))
+    return data
 
 
 def _to_objects(value: Any, ndim: int) -> np.ndarray:
@@ -66,6 +74,7 @@ class Step:
         self.dtypes: dict[Key, torch.dtype | None] = {}
         self._numpy_dtypes: dict[Key, torch.dtype | None] = {}  # those that numpy has too
         self.groups: dict[Key, tuple[int, ...]] = {}
+        self.classes: dict[Key, type] = {}
         self.sealed = False
         try:
             self.write(env.fake_tensordict())
@@ -104,7 +113,9 @@ class Step:
             and fields.get(("next", *key)) == Field(("next", *key), field.shape, field.dtype)
         ]
         groups = tuple(sorted(self.groups.items()))
-        return Layout(tuple(fields.values()), tuple(carried), groups, tuple(self.rewards))
+        return Layout(
+            tuple(fields.values()), tuple(carried), groups, tuple(self.rewards), tuple(sorted(self.classes.items()))
+        )
 
     def seal(self) -> Layout:
         """Fix the keys, and move the arrays into `records`, of shape `[size, record_bytes]`."""
@@ -134,7 +145,8 @@ class Step:
         return {key: self.get(key, at) for key in keys}
 
     def tensordict(self, values: dict[Key, Any], at: Any = ...) -> TensorDict:
-        return nest(values, self._shape(at), self.groups, timed=False)
+        data = nest(values, self._shape(at), self.groups, timed=False)
+        return with_classes(data, sorted(self.classes.items())) if self.classes else data
 
     def write(self, data: TensorDictBase, prefix: Key = (), at: Any = ...) -> None:
         for key, value in self.leaves(data, prefix).items():
@@ -144,9 +156,13 @@ class Step:
         """Like `leaves`, and notes the batch dimensions of nested groups."""
         if self.sealed:
             return leaves(data, prefix)
-        sizes: dict[Key, Any] = {}
-        out = leaves(data, prefix, sizes)
-        self.groups.update({key: tuple(size[data.ndim :]) for key, size in sizes.items() if size[data.ndim :]})
+        levels: dict[Key, Any] = {}
+        out = leaves(data, prefix, levels)
+        for key, level in levels.items():
+            if level.ndim > data.ndim:
+                self.groups[key] = tuple(level.batch_size[data.ndim :])
+            if is_tensorclass(level):
+                self.classes[key] = type(level)
         return out
 
     def set(self, key: Key, value: Any, at: Any = ...) -> None:

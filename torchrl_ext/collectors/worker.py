@@ -18,11 +18,10 @@ from torchrl_ext.batch import DONE, EPISODE_STEP, TRAJ_IDS
 from torchrl_ext.collectors import panel as p
 from torchrl_ext.collectors.block import Block, Row, gather
 from torchrl_ext.collectors.drivers.base import Mask
-from torchrl_ext.collectors.host import Host
+from torchrl_ext.collectors.host import Host, example_of
 from torchrl_ext.collectors.job import (
     RESET_GRACE_NS,
     VERSION_KEYS,
-    Example,
     Failure,
     Hello,
     Job,
@@ -158,7 +157,7 @@ class Worker:
             for key, action in host.driver.random_actions().items():
                 step.set(key, action[at].reshape(step.arrays[key][at].shape), at)
         if self.ring is None and self.job.settings.preempted:
-            self._send_example()
+            self.port.send(example_of(step))
 
         panel.enter(p.STEP)
         host.driver.step(active)
@@ -311,12 +310,6 @@ class Worker:
             self.words[p.IN_USE] = 1 + self.words[p.REGION]
         for key in VERSION_KEYS if self.job.settings.track_policy_version else ():
             self.step.arrays[key][...] = version
-
-    def _send_example(self) -> None:
-        step, layout = self.step, self.step.layout()
-        arrays = {f.key: step.arrays[f.key].reshape(step.size, *f.shape).copy() for f in layout.fields}
-        arrays.update({("next", *key): arrays[key] for key in layout.carried})
-        self.port.send(Example(layout, arrays))
 
     def _answer(self) -> None:
         self._answered += 1

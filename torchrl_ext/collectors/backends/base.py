@@ -56,9 +56,9 @@ class Link(ABC):
         return self._layouts.setdefault(layout, layout)
 
     def request(self, pickled: bytes) -> None:
+        self.post(pickled)
         self.words[p.CALLS] += 1
         self.wake()
-        self.post(pickled)
 
     def now(self) -> int:
         """The time against which to read the panel's times."""
@@ -77,7 +77,8 @@ class Link(ABC):
         """Tell the worker that the panel has changed. Never blocks."""
 
     @abstractmethod
-    def post(self, pickled: bytes) -> None: ...
+    def post(self, pickled: bytes) -> None:
+        """Leave a request for the worker. Never blocks."""
 
 
 class Backend(ABC):

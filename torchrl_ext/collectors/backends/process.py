@@ -13,6 +13,7 @@ import time
 import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from itertools import count
 from multiprocessing.connection import Connection, wait
 from multiprocessing.reduction import DupFd, ForkingPickler
 from multiprocessing.util import register_after_fork
@@ -28,6 +29,7 @@ from torchrl_ext.collectors.shelf import Shelf, Weights
 from torchrl_ext.collectors.worker import serve
 
 _BUSY_GRACE_S = 0.2  # before a step or reset in progress is interrupted at shutdown
+_MAX_REQUEST_BYTES = 1 << 30
 _NO_GUARD = (
     "If your script makes the collector at its top level, move that under `if __name__ == '__main__':`, "
     "because each worker imports the script."
@@ -82,7 +84,7 @@ class ProcessLink(Link):
     def __init__(self, job: Job, backend: ProcessBackend) -> None:
         super().__init__(job, backend.layouts)
         self._alarm = _eventfd(self)
-        self.connection, far_end = backend.context.Pipe()
+        self.connection, far_end = backend.context.Pipe(duplex=False)
         with far_end, open(os.memfd_create("torchrl_ext-job"), "wb") as parcel, _importable_main():
             fds = map(_Passed, (backend.lifeline.fileno(), self.panel.fd, self._alarm, backend.bell, backend.shelf.fd))
             arguments = (_Parcel(job, parcel), dict(os.environ), far_end, *fds)
@@ -94,8 +96,9 @@ class ProcessLink(Link):
         os.eventfd_write(self._alarm, 1)
 
     def post(self, pickled: bytes) -> None:
-        with suppress(OSError):  # `receive` reports a death
-            self.connection.send_bytes(pickled)
+        if len(pickled) > _MAX_REQUEST_BYTES:
+            raise ValueError(f"a request to a worker has {len(pickled):,} bytes; the limit is 1 GiB")
+        p.write_sized(self.panel.fd, _request_at(self.words[p.CALLS]), pickled)
 
     def receive(self) -> None:
         alive = self.process.is_alive()
@@ -119,6 +122,11 @@ class ProcessLink(Link):
         self.process.join()
         self.process.close()
         self.connection.close()
+
+
+def _request_at(number: int) -> int:
+    """Requests lie in a far, sparse part of the panel's file: a pipe would fill up before a stuck worker."""
+    return (1 << 43) + number % 8 * 2 * _MAX_REQUEST_BYTES
 
 
 def _eventfd(owner: object) -> int:
@@ -184,7 +192,13 @@ class _Port:
     def __init__(self, connection: Connection, panel: int, alarm: int, bell: int, shelf: int) -> None:
         self.panel, self._shelf = p.Panel(panel), Shelf(shelf)
         self._alarm, self._bell = alarm, bell
-        self.send, self.receive = connection.send, connection.recv_bytes
+        self._connection, self._requests = connection, count()
+
+    def send(self, message: Any) -> None:
+        self._connection.send_bytes(cloudpickle.dumps(message))
+
+    def receive(self) -> bytes:
+        return p.read_sized(self.panel.fd, _request_at(next(self._requests)))
 
     def ring_bell(self) -> None:
         os.eventfd_write(self._bell, 1)
@@ -206,7 +220,7 @@ def _main(parcel: int, environment: dict[str, str], connection: Connection, life
     with open(parcel, "rb") as file:
         file.seek(0)
         job = file.read()
-    serve(job, _Port(connection, *fds))  # type: ignore[arg-type]
+    serve(job, _Port(connection, *fds))
 
 
 def _exit_on_signal(number: int, _: Any) -> None:

@@ -29,7 +29,7 @@ def make_driver(envs: Sequence[Any], policy: Any, max_steps: int | None, separat
                 "expected a TorchRL EnvBase, a gymnasium.Env or a gymnasium VectorEnv"
             )
     # Gymnasium is optional, and an env that uses it has imported it.
-    fast: Any = import_module("torchrl_ext.collectors.drivers.fast") if "gymnasium" in sys.modules else None
+    fast: Any = import_module("torchrl_ext.collectors.drivers.fast") if sys.modules.get("gymnasium") else None
     equipped = [
         _equip(env if isinstance(env, EnvBase) else fast.as_torchrl(env), policy, max_steps, env) for env in envs
     ]
