@@ -40,9 +40,7 @@ def inspect(path: str) -> list[str]:
         lines.append("keys" if ring else "keys      none yet")
         for entry in ring.layout["keys"] if ring else ():
             stored = _STORED_AS[entry["array"].partition(".")[0]]
-            lines.append(
-                f"  {show(tuple(entry['key'])):36} {entry['dtype']:9} {entry['shape']!s:14} {stored}"
-            )
+            lines.append(f"  {show(tuple(entry['key'])):36} {entry['dtype']:9} {entry['shape']!s:14} {stored}")
         faults = ring.faults() if ring else []
     print(*lines, f"health    {'damaged: ' + ', '.join(faults) if faults else 'ok'}", sep="\n")
     return faults

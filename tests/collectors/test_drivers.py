@@ -184,6 +184,12 @@ def test_a_wrapped_vector_env(name, mode):
     )
 
 
+def test_a_call_that_adds_a_transform_takes_effect():
+    with MultiSyncCollector([lambda: TransformedEnv(GymWrapper(Count()))], frames_per_batch=2) as collector:
+        collector.call_env("transform.append", rl.RewardScaling(100, 1))
+        assert take(collector, 1)[0]["next", "reward"].flatten().tolist() == [101, 102]
+
+
 def test_a_call_that_changes_shared_transforms_takes_effect():
     def make():
         return TransformedEnv(GymWrapper(Count(lengths=(9,))), Compose(rl.StepCounter(4), rl.InitTracker()))
@@ -244,7 +250,7 @@ def test_policies_that_swap_their_parameters_in():
 
 def test_a_tensorclass_keeps_its_type():
     def act(td):
-        return td.set("action", td["tc"].field1.new_ones(1))
+        return td.set("action", td["tc"].field1.new_ones(1).long())
 
     with MultiSyncCollector([EnvWithTensorClass], act, frames_per_batch=3) as collector:
         (batch,) = take(collector, 1)

@@ -91,11 +91,12 @@ def test_restart_gives_a_bubble_and_a_new_trajectory(cls, how, tmp_path):
         makers, marker, frames_per_batch=8, on_failure="restart", timeout=1 if how == "hang" else None
     ) as collector:
         collector.update_envs([None, lambda env: setattr(env, "tag", 2)])
+        collector.call_env("set_wrapper_attr", "lengths", (99,))
         marker.module.weight.data.fill_(7)
         batches = take(collector, 1)
         while sum(batch[MASK][1].sum() for batch in batches) < 10:
             batches += [batch for batch in take(collector, 1) if batch[MASK][1].any()]
-        assert collector.stats()["worker_1/restarts"] == 1
+        assert collector.stats()["worker_1/restarts"] == 1 and collector.get_distant_attr("env.lengths")[1] == (99,)
     steps = torch.cat([batch[1][batch[MASK][1]] for batch in batches])[:10]
     assert steps["observation"][:, 2].tolist() == [0, 1, 2, 3, 4, 5, 0, 1, 2, 3] and steps[world.CUT][5]
     assert (

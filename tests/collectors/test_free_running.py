@@ -106,6 +106,16 @@ def test_pause_writes_nothing_and_waits_for_no_reset(make, tmp_path):
         collector.async_shutdown()
 
 
+def test_total_frames_does_not_wait_for_a_reset(tmp_path):
+    replay = SequenceReplayBuffer(5000, length=4)
+    stuck = partial(Count, 2, on_reset=world.hold(tmp_path / "never", lambda env: env.episode == 1))
+    keywords = {"frames_per_batch": 16, "total_frames": 2000, "replay_buffer": replay}
+    with WaitResetCollector([partial(Count, on_step=world.jitter(0.0002)), stuck], policy(), **keywords) as collector:
+        collector.start()
+        until(lambda: collector.stats()["completed"])
+    assert collector.stats()["worker_1/frames"] == 5 and 2000 <= replay.write_count <= 2016
+
+
 def test_weights_go_out_while_running_and_after_optimizer_steps():
     replay, marker = SequenceReplayBuffer(200, length=1), world.marker()
     keywords = {"frames_per_batch": 8, "replay_buffer": replay, "track_policy_version": True}

@@ -154,6 +154,11 @@ def test_exploration_type_threads_and_hooks_apply_in_the_workers(tmp_path, capsy
     assert "4.00 frames" in capsys.readouterr().err
 
 
+def test_what_a_post_collect_hook_changes_reaches_the_batch():
+    (batch,) = collect(envs_per_worker=2, post_collect_hook=lambda row: row["next", "reward"].neg_())
+    assert batch["next", "reward"][1, 1, :, 0].tolist() == [-1, -2, -3, -4]
+
+
 def test_compile_policy():
     world.assert_nothing_lost(collect(2, compile_policy={"backend": "eager"}))
 

@@ -42,7 +42,7 @@ def _hook(name: str) -> property:
 
     def send(self: _Collector, hook: Any) -> None:
         with self._using_crew():
-            self._crew.ask({at: Request("set_hook", (name, hook)) for at in self._crew.places()}, remember=True)
+            self._crew.ask({at: Request("set_hook", (name, hook)) for at in self._crew.places()}, remember=name)
         self._hooks[name] = hook
 
     return property(lambda self: self._hooks[name], send)
@@ -156,6 +156,9 @@ class _Collector(WorkerAccess, BaseCollector):
                 raise RuntimeError("after start(), the collector writes to its replay buffer and yields nothing")
             with self._shut_down_on_error():
                 self._collect()
+
+    def next(self) -> Any:
+        return next(self.iterator(), None)
 
     def _collect(self) -> None:
         began = monotonic_ns()

@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import pickle
 import threading
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -37,7 +37,7 @@ class Crew:
         self.lock = threading.RLock()  # held to replace a worker, or to change its weights
         self.closed = False
         self.seed: int | None = None
-        self._history: dict[int, list[Request]] = {}
+        self._history: dict[int, dict[Hashable, Request]] = {}
         self._logged: dict[int, int] = {}
 
     def start(self, jobs: Sequence[Sequence[Job]], rejoin: bool) -> None:
@@ -65,6 +65,8 @@ class Crew:
             for seat in self.seats:
                 seat.halt()
             self.backend.stop(self.links, timeout)
+            for seat in self.seats:
+                seat.release()
 
     # Rows.
 
@@ -122,8 +124,8 @@ class Crew:
 
     # Requests.
 
-    def ask(self, requests: Mapping[Place, Request], remember: bool = False) -> dict[Place, Any]:
-        """The workers' answers. With `remember`, a worker that is restarted later gets its request again."""
+    def ask(self, requests: Mapping[Place, Request], remember: Hashable = None) -> dict[Place, Any]:
+        """The workers' answers. A restarted worker gets the latest request of each name to `remember` again."""
         pickled = {place: cloudpickle.dumps(request) for place, request in requests.items()}
         asked: dict[Place, Link] = {}
         while True:
@@ -137,7 +139,9 @@ class Crew:
             self.wait()
         for place, link in links.items():
             if remember and self.restart and isinstance(link.answer, Reply):
-                self._history.setdefault(link.job.serial, []).append(requests[place])
+                history = self._history.setdefault(link.job.serial, {})
+                history.pop(remember, None)
+                history[remember] = requests[place]
         return {place: _unwrap(link) for place, link in links.items()}
 
     def places(self, spares: bool = True) -> list[Place]:
@@ -179,7 +183,7 @@ class Crew:
             note = f" (restarted {MAX_RESTARTS} times without progress)" if self.restart else ""
             raise _error(link, link.failure, note) from link.cause
         logger.warning("restarting %s", _error(link, link.failure))
-        history = list(self._history.get(job.serial, ()))
+        history = list(self._history.get(job.serial, {}).values())
         if self.seed is not None:
             seed = np.random.SeedSequence([self.seed, job.serial, job.restarts + 1]).generate_state(1)
             history.append(Request("seed", (int(seed[0]), False)))

@@ -12,6 +12,7 @@ from torch.nn.parameter import is_lazy
 from torchrl.envs import EnvBase, SerialEnv, Transform, TransformedEnv
 
 from torchrl_ext._private import is_episode_buffer, serial_members
+from torchrl_ext.collectors.drivers.choose import flatten
 
 
 def save(env: Any) -> list[Any]:
@@ -28,6 +29,11 @@ def load(env: Any, states: Sequence[Any]) -> None:
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", ".*VecNorm")  # that it has not run yet
                 part.load_state_dict(_kept_shared(state, _state(part)), strict=False)
+
+
+def transforms(env: Any) -> list[Transform]:
+    """All of the env's transforms, also those of a `SerialEnv`'s members."""
+    return [leaf for part in _parts(env) if isinstance(part, Transform) for leaf in flatten(part)]
 
 
 def _parts(env: Any) -> list[Any]:

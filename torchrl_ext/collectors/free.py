@@ -152,8 +152,8 @@ class FreeRun:
                     if not seat.target:
                         self._grant(seat)
                 self._on_tick()
-                if not any(seat.target for seat in seats):
-                    self._writing.close()
+                if self._budget <= 0 and all(not seat.target or seat.stalled(wait_reset=True) for seat in seats):
+                    self._halt(p.DIRECT)
                     return
                 self.crew.wait(_TICK_S if hungry else 1e-4)
         except BaseException as error:
@@ -175,7 +175,7 @@ class FreeRun:
 
     def _grant(self, seat: Seat) -> None:
         seats = self.crew.seats
-        granted = sum(other.target * other.envs for other in seats)
+        granted = sum(other.target * other.envs for other in seats if not other.stalled(wait_reset=True))
         left, random = self._budget - granted, self._random_frames > granted
         if left <= 0:
             seat.halt()

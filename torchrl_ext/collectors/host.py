@@ -17,11 +17,12 @@ from torch.nn.parameter import is_lazy
 from torchrl.envs import EnvBase
 from torchrl.modules import RandomPolicy
 
-from torchrl_ext._private import fetched, resolve
+from torchrl_ext._private import fetched, resolve, unbound_copy
 from torchrl_ext.batch import EPISODE_STEP, TRAJ_IDS
 from torchrl_ext.collectors import env_state
 from torchrl_ext.collectors.drivers.base import Driver
 from torchrl_ext.collectors.drivers.choose import is_env, make_driver
+from torchrl_ext.collectors.drivers.transformed import same_settings
 from torchrl_ext.collectors.job import VERSION_KEYS, Example, Job
 from torchrl_ext.collectors.pickling import import_gym_registry, weights_holder
 from torchrl_ext.collectors.policy import PolicyRunner
@@ -62,8 +63,10 @@ class Host:
             self.envs.append(env.to(job.env_device) if job.env_device and isinstance(env, EnvBase) else env)
         self.driver = self._make_driver(self.envs)
         self.env_layout = Step(self.driver.specs).layout()
-        if isinstance(self.policy, RandomPolicy) and self.policy.action_spec is None:
-            self.policy = None
+        if type(self.policy) is RandomPolicy:  # its spec knows nothing of envs_per_worker, or of envs that idle
+            specs, spec = self.driver.specs, self.policy.action_spec
+            if spec is None or spec in (specs.action_spec_unbatched, specs.full_action_spec_unbatched):
+                self.policy = None
         self.step, self.act = self._make_step(self.policy, settings.compile_policy)
         self.driver.attach(self.step, self._beat)
         if job.shared_instance or (job.restarts and is_env(job.make_env)):
@@ -146,13 +149,16 @@ class Host:
 
     def lookup(self, path: str, call: tuple[tuple[Any, ...], Mapping[str, Any]] | None) -> list[Any]:
         """Read or call "env.…" on each env, or "policy.…"."""
-        found = []
+        found, before = [], [unbound_copy(own) for own in self._transforms()] if call else None
         for env in self.envs if path.startswith("env") else self.envs[:1]:
             value = resolve(SimpleNamespace(env=_Attributes(env, self.driver.specs), policy=self.policy), path)
             found.append(fetched(value) if call is None else value(*call[0], **call[1]))
-        if call is not None and self.driver.outdated():
+        if call and not same_settings(before, self._transforms()):  # the driver has read or copied them
             self.update_envs(lambda env: None)
         return found
+
+    def _transforms(self) -> list[Any]:
+        return [transform for env in self.envs for transform in env_state.transforms(env)]
 
     def example(self) -> Example | None:
         """A step drawn from the specs, on which a copy of the policy has acted; None if it will not."""

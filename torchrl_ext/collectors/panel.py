@@ -72,17 +72,25 @@ class Panel:
 
     def __init__(self, fd: int | None = None) -> None:
         self.fd = os.memfd_create("torchrl_ext-worker") if fd is None else fd
-        weakref.finalize(self, os.close, self.fd).atexit = False
+        self._close = weakref.finalize(self, os.close, self.fd)
+        self._close.atexit = False
         if fd is None:
             os.ftruncate(self.fd, PANEL_BYTES)
-        memory = mmap.mmap(self.fd, PANEL_BYTES)
+        self._use(mmap.mmap(self.fd, PANEL_BYTES))
+        if fd is None:
+            self.words[SINCE], self.words[PHASE] = monotonic_ns(), BUILD
+
+    def _use(self, memory: mmap.mmap | bytearray) -> None:
         self.words = memoryview(memory).cast("q")  # quick for single words
         self.array = np.frombuffer(memory, np.int64)
         self._returns = self.array[_RETURNS:_SPANS].view(np.float64)
         self._spans = self.array[_SPANS:STATUS_END].reshape(-1, 3)
-        if fd is None:
-            self.words[SINCE], self.words[PHASE] = monotonic_ns(), BUILD
         self.use_lanes(1)
+
+    def release(self) -> None:
+        """Keep a copy of the status, and close the file."""
+        self._use(bytearray(self.array[:STATUS_END]))
+        self._close()
 
     def use_lanes(self, lanes: int) -> None:
         self.limit, self.produced, self.saved = (self.array[at : at + lanes] for at in (LIMIT, PRODUCED, SAVED))

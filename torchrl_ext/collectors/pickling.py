@@ -45,7 +45,7 @@ def weights_holder(policy: Any) -> torch.nn.Module:
             return object, ()
 
     Finder(io.BytesIO()).dump(policy)
-    return found
+    return found[0] if len(found) == 1 else found
 
 
 def export_gym_registry() -> dict[str, bytes]:

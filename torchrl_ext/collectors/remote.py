@@ -51,7 +51,7 @@ class WorkerAccess:
         updates = check.callables("update", check.per_worker("update", update, self.num_workers))
         with self._using_crew():
             places = [place for place in self._crew.places() if updates[place[0]]]
-            self._crew.ask({place: Request("update_envs", (updates[place[0]],)) for place in places}, remember=True)
+            self._crew.ask({place: Request("update_envs", (updates[place[0]],)) for place in places}, remember=object())
 
     def call_env(self, name: str, *args: Any, **kwargs: Any) -> list[Any]:
         """Call a method of every env, spares included. Results come as from `get_distant_attr`."""
@@ -77,7 +77,10 @@ class WorkerAccess:
             raise AttributeError(f"a worker has only 'env' and 'policy'; cannot look up {path!r}")
         with self._using_crew():
             places = self._crew.places(spares=calls is not None)
-            found = self._crew.ask({at: Request("lookup", (path, calls and calls[at[0]])) for at in places})
+            sets = any(args or kwargs for args, kwargs in calls or ())  # a call with arguments may set a task
+            found = self._crew.ask(
+                {at: Request("lookup", (path, calls and calls[at[0]])) for at in places}, sets and path
+            )
         return [own if len(own) > 1 else own[0] for own in (found[i, 0] for i in range(self.num_workers))]
 
     def getattr_env(self, attr: str) -> Any:
@@ -189,5 +192,5 @@ class WorkerAccess:
                 for link in seat.links:
                     link.words[p.FIRST_EPISODE] = max(link.words[p.FIRST_EPISODE], state["episodes"])
             loads = {(i, copy): Request("load_state_dict", (states[i]["envs"][copy],)) for i, copy in crew.places()}
-            crew.ask(loads, remember=True)
+            crew.ask(loads, remember="state")
             self._batches = state_dict["iter"] + 1

@@ -14,8 +14,9 @@ from typing import Any
 
 import cloudpickle
 import numpy as np
+from tensordict import TensorDictBase
 
-from torchrl_ext.batch import Arrays
+from torchrl_ext.batch import Arrays, to_numpy
 from torchrl_ext.collectors.layout import Layout
 from torchrl_ext.collectors.panel import PANEL_BYTES, Panel, read_sized, write_sized
 from torchrl_ext.collectors.step import Step
@@ -103,3 +104,9 @@ class Span:
         for i in range(len(env)) if ring.layout.objects else ():
             for field, value in zip(ring.layout.objects, pickle.loads(ring.read_note(env[i], slots[i]))):
                 out[field.key][to_rows[i], to_columns[i], ...] = value
+
+    def copy_from(self, data: TensorDictBase) -> None:
+        """Write back the tensors of these steps, given as `[*envs, time]`."""
+        env, position, slots = self.places()
+        for key, view in self.ring.views.items():
+            view[env, slots] = to_numpy(data.get(key)).reshape(len(view), -1, *view.shape[2:])[env, position]

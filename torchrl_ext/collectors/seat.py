@@ -99,6 +99,13 @@ class Seat:
         self.links[self.links.index(old)] = self._queue[self._queue.index(old)] = new
         new.words[p.AWAKE], new.words[p.MODE] = old.words[p.AWAKE], old.words[p.MODE]
 
+    def release(self) -> None:
+        """Free the memory of workers that have ended. Their statistics stay."""
+        self.tally.frames, self.mode, self.latest, self._spans = self.delivered(), p.RELAYED, None, []
+        for link in self.links:
+            link.ring = None
+            link.panel.release()
+
     def halt(self) -> None:
         self._running = False
         if self.active:

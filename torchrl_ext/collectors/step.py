@@ -81,7 +81,7 @@ class Step:
         except RuntimeError as error:
             raise ValueError(
                 "the env's specs do not give one tensor of fixed shape per key; pad dynamic shapes, "
-                "and put unlike agents in groups of their own"
+                "put unlike agents in groups of their own, and flatten or name the parts of a Tuple space"
             ) from error
         self.actions = [as_key(key) for key in env.action_keys]
         self.rewards = [("next", *as_key(key)) for key in env.reward_keys]

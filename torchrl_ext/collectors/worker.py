@@ -236,14 +236,14 @@ class Worker:
             self.save(_THROTTLE_WAIT_S)
         elif self._owes_turn and not unsaved:
             self._owes_turn = False
+            self._end_rollout(panel.produced.copy())
             words[p.READY] = self._lags
             words[TURNS] += 1
             self.port.ring_bell()
         elif resets:
             self._reset()
         else:
-            if self.host.hooked and (panel.produced > self._hooked).any():
-                self._end_rollout(panel.produced.copy())
+            self._end_rollout(panel.produced.copy())
             if words[p.PHASE] != p.IDLE:
                 panel.enter(p.IDLE)
             return False
@@ -276,32 +276,34 @@ class Worker:
     def save(self, patience: float | None) -> None:
         """Write the unsaved steps to the replay, if its throttle allows that within `patience` seconds."""
         feed, panel = self.job.feed, self.panel
-        assert feed
+        assert feed and self.ring
         if patience is not None and not feed.wait_to_write(0):
             panel.enter(p.IDLE)
             if not feed.wait_to_write(patience):
                 return
         panel.enter(p.WRITE)  # before looking at MODE: `pause` sets that first, and then looks at the phase
         if self.words[MODE] == p.DIRECT:
-            feed.write(self._block(panel.saved, panel.produced))
+            feed.write(self._block(Span(self.ring, panel.saved, panel.produced)))
             panel.saved[:] = panel.produced
             self._must_save = False
             if (panel.saved >= panel.limit).any():
                 self.port.ring_bell()
         panel.enter(p.IDLE)
 
-    def _block(self, start: np.ndarray, stop: np.ndarray) -> Block:
-        assert self.ring
-        span = Span(self.ring, start, stop)
-        filler = span.last() if self._apart else None
-        row = Row(self.job.worker, self.ring.layout, self.step.shape, [span], filler)
-        return gather([row], int((stop - start).max()), stacked=False)
+    def _block(self, span: Span) -> Block:
+        row = Row(self.job.worker, span.ring.layout, self.step.shape, [span], span.last() if self._apart else None)
+        return gather([row], int((span.stop - span.start).max()), stacked=False)
 
     def _end_rollout(self, produced: np.ndarray) -> None:
-        if self.host.post_collect_hook:
-            block = self._block(np.maximum(self._hooked, produced - self.length), produced)
-            self.host.post_collect_hook((block.pad() if self._apart else block).tensordict())
-        self._hooked = produced
+        """Show the post-collect hook the steps that it has not seen."""
+        start, self._hooked = self._hooked, produced
+        if self.host.post_collect_hook and self.ring and (produced > start).any():
+            span = Span(self.ring, np.maximum(start, produced - self.length), produced)
+            block = self._block(span)
+            data = (block.pad() if self._apart else block).tensordict()
+            self.host.post_collect_hook(data)
+            if not self.job.settings.preempted and not self._apart:  # the parent has taken none of them yet
+                span.copy_from(data)
 
     def _load_weights(self) -> None:
         with self.port.weights() as weights:

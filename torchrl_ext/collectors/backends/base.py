@@ -24,7 +24,6 @@ class Link(ABC):
     def __init__(self, job: Job, layouts: dict[Layout, Layout]) -> None:
         self.job, self._layouts = job, layouts
         self.panel = p.Panel()
-        self.words = self.panel.words
         self.taken = np.zeros(1, np.int64)  # steps that the parent has accounted for
         self.hello: Hello | None = None
         self.example: Example | None = None
@@ -34,6 +33,10 @@ class Link(ABC):
         self.answer: Reply | Failure | None = None
         self.answers = 0
         self.failures_before = 0  # in a row, of the workers that this one replaces
+
+    @property
+    def words(self) -> memoryview:
+        return self.panel.words
 
     def deliver(self, message: Any) -> None:
         if isinstance(message, Hello):

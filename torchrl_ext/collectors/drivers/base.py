@@ -48,9 +48,5 @@ class Driver(ABC):
         """Called after a stored step was carried over, for what that leaves out."""
         return
 
-    def outdated(self) -> bool:
-        """Whether the envs' transforms were changed since this driver copied them."""
-        return False
-
     def random_actions(self) -> dict[Key, Any]:
         return leaves(self.specs.rand_action())

@@ -57,12 +57,12 @@ def peel(env: EnvBase) -> tuple[list[Transform], EnvBase]:
     """The env's transforms, innermost first, and what is underneath them."""
     transforms: list[Transform] = []
     while type(env) is TransformedEnv:
-        transforms = _flatten(env.transform) + transforms
+        transforms = flatten(env.transform) + transforms
         env = env.base_env
     return transforms, env
 
 
-def _flatten(transform: Transform) -> list[Transform]:
+def flatten(transform: Transform) -> list[Transform]:
     if type(transform) is Compose:
-        return [leaf for child in transform.transforms for leaf in _flatten(child)]
+        return [leaf for child in transform.transforms for leaf in flatten(child)]
     return [transform]

@@ -97,10 +97,7 @@ def fuse(envs: Sequence[EnvBase], separate: bool, outer: Sequence[Transform] = (
         return None
     base = SpecsOnly(cores[0], (len(cores),))
     copies = [unbound_copy(transform) for transform in (*chain, *outer)]
-    driver = _gym(cores, base, copies, TransformedEnv(base, Compose(*copies)) if copies else base)
-    if isinstance(driver, TransformedDriver):
-        driver.stand_in_for(lambda: [[*peel(env)[0], *outer] for env in envs])
-    return driver
+    return _gym(cores, base, copies, TransformedEnv(base, Compose(*copies)) if copies else base)
 
 
 def _wrapped_sync_vector(core: GymWrapper, transforms: list[Transform], env: EnvBase) -> Driver | None:

@@ -103,9 +103,6 @@ class GroupDriver(Driver):
         for member in self.members:
             member.carry()
 
-    def outdated(self) -> bool:
-        return any(member.outdated() for member in self.members)
-
     def random_actions(self) -> dict[Key, Any]:
         drawn: list[Any] = [member.random_actions() for member in self.members]
         return {key: torch.stack([actions[key] for actions in drawn]) for key in drawn[0]}

@@ -64,7 +64,6 @@ class TransformedDriver(Driver):
         self.name = f"{inner.name} under {len(transforms)} transforms"
         inverses, self._steps, self._resets = zip(*map(transform_calls, transforms))
         self._inverses = [inverse for inverse, own in zip(inverses, transforms) if has_inverse(own)][::-1]
-        self._originals: Callable[[], list[list[rl.Transform]]] = list
         self._raw = Step(inner.specs)
         self._observed = [key for key in self._raw.observed if key[-1] not in DONE_NAMES]
         self._raw_next = [(key, ("next", *key)) for key in (*self._observed, ("reward",))]
@@ -81,13 +80,6 @@ class TransformedDriver(Driver):
         self._inputs = list(dict.fromkeys([*step.observed, *step.state]))
         self._cleared: set[Key] = set()  # flags that are False in the step already
         self._current: TensorDictBase | None = None
-
-    def stand_in_for(self, originals: Callable[[], list[list[rl.Transform]]]) -> None:
-        """Note that the transforms are copies of each of the chains that `originals` returns."""
-        self._originals, self._as_copied = originals, list(map(unbound_copy, originals()[0]))
-
-    def outdated(self) -> bool:
-        return not all(same_settings(chain, self._as_copied) for chain in self._originals())
 
     def seed(self, seed: int, static: bool) -> int:
         return self.inner.seed(seed, static)
@@ -158,7 +150,7 @@ def same_settings(a: Any, b: Any) -> bool:
     """Whether two transforms, or two of their attributes, are configured alike. When in doubt, they are not."""
     if type(a) is not type(b):
         return False
-    if is_lazy(a):
+    if a is b or is_lazy(a):
         return True
     if isinstance(a, rl.Transform):
         return same_settings(vars(unbound_copy(a)), vars(unbound_copy(b)))
