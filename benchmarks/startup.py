@@ -4,6 +4,7 @@
 """
 
 import json
+import os
 import sys
 import time
 from functools import partial
@@ -15,7 +16,8 @@ from benchmarks.workloads import Actor, as_policy, cartpole, mlp, wrapped
 
 WORKERS = 8
 
-if __name__ == "__main__":
+
+def main():
     policy = as_policy(Actor(mlp(4, 2)))
     envs = [partial(wrapped, cartpole)] * WORKERS
     start = time.perf_counter()
@@ -25,4 +27,9 @@ if __name__ == "__main__":
     seconds = time.perf_counter() - start
     pss = sum(child.memory_full_info().pss for child in psutil.Process().children(recursive=True))
     collector.shutdown()
-    print(json.dumps({"seconds": seconds, "megabytes": pss / 1e6}))
+    print(json.dumps({"seconds": seconds, "megabytes": pss / 1e6}), flush=True)
+
+
+if __name__ == "__main__":
+    main()
+    os._exit(0)  # After a stock collector with this many workers, the interpreter can be very slow to exit.

@@ -136,7 +136,7 @@ def train(seed, target_return, seconds):
             curve.append((time.monotonic() - start, mean_return))
             bar.n = min(mean_return, target_return)
             bar.set_postfix(steps=replay.write_count)
-            if mean_return >= target_return or curve[-1][0] > seconds:
+            if i > 0 and (mean_return >= target_return or curve[-1][0] > seconds):
                 break
             pipe.send(16)
     pipe.send(0)
@@ -166,6 +166,6 @@ if __name__ == "__main__":
     parser.add_argument("--out", type=Path, default=Path("runs"), help="the directory for the plot")
     parser.add_argument("--short", action="store_true", help="only check that it runs")
     args = parser.parse_args()
-    curve, stats = train(args.seed, target_return=200, seconds=5 if args.short else 160)
+    curve, stats = train(args.seed, target_return=200, seconds=1 if args.short else 160)
     plot(curve, stats, args.out / "quickstart.png")
     print(f"Mean return {curve[-1][1]:.0f} after {curve[-1][0]:.0f} s. Plot: {args.out / 'quickstart.png'}")

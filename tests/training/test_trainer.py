@@ -331,6 +331,7 @@ def test_a_resumed_trainer_goes_on_with_its_frames_weights_replay_and_ids(tmp_pa
     if not asynchronous:
         ids = [step for batch in before + after for step in step_ids(batch)]
         assert len(set(ids)) == len(ids) == len(second.replay_buffer) == 128
+        assert after[0]["is_init"][:, 0].all()
         steps, actor = real(after[0]), first.loss_module.actor_network[0].module
         torch.testing.assert_close(steps["loc"], actor(steps["observation"])[0])
 
@@ -399,6 +400,17 @@ def test_trajectories_split_from_real_steps_hold_no_bubble(padded):
     split = split_trajectories(real(padded))
     assert step_ids(split) == step_ids(padded)
     assert len(split) == real(padded)[TRAJ_IDS].unique().numel()
+
+
+def test_the_collectors_own_split_masks_all_padding():
+    def first_batch(**kwargs):
+        with unlike_rows(cartpole, ppo_loss().actor_network, backend="inline", **kwargs) as collector:
+            collector.set_seed(0)
+            return next(iter(collector))
+
+    split, whole = first_batch(split_trajs=True), first_batch()
+    assert step_ids(split) == step_ids(whole)
+    assert torch.equal(real(split)["observation"], real(whole)["observation"])
 
 
 def test_only_trainers_are_prepared():
