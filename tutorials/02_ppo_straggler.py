@@ -51,7 +51,7 @@ def make_env(slow):
 
     envs = gym.vector.SyncVectorEnv([cartpole] * ENVS, autoreset_mode=gym.vector.AutoresetMode.SAME_STEP)
     transforms = Compose(RewardSum(), RewardScaling(loc=0, scale=0.05))  # Small values are quicker to learn.
-    return TransformedEnv(GymWrapper(envs, categorical_action_encoding=True), transforms)
+    return TransformedEnv(GymWrapper(envs, categorical_action_encoding=True), transforms, auto_unwrap=True)
 
 
 # %%
@@ -87,7 +87,7 @@ def train(collector_class, threshold, seed, most_batches):
     actor, critic = make_networks()
     advantage = GAE(gamma=0.99, lmbda=0.9, value_network=critic, vectorized=False, deactivate_vmap=True)
     loss = ClipPPOLoss(actor, critic, entropy_bonus=False, normalize_advantage=True, functional=False)
-    optimizer = torch.optim.Adam(loss.parameters(), lr=1e-3, fused=True)
+    optimizer = torch.optim.Adam(loss.parameters(), lr=1.5e-3, fused=True)
 
     collector = collector_class(
         [partial(make_env, slow=worker == WORKERS - 1) for worker in range(WORKERS)],
@@ -103,7 +103,7 @@ def train(collector_class, threshold, seed, most_batches):
             mask = batch.get(("collector", "mask"), batch["collector", "traj_ids"] >= 0)  # Stock may have no mask.
             with torch.no_grad():
                 real = advantage(batch)[mask].select("value_target", "advantage", "observation", *actor.out_keys)
-            for _ in range(10):
+            for _ in range(6):
                 losses = loss(real)
                 (losses["loss_objective"] + losses["loss_critic"]).backward()
                 optimizer.step()
