@@ -11,11 +11,17 @@ stay on this machine, and the actors need no shared memory or files. Each actor 
 
 import argparse
 import statistics
+import time
 from importlib import import_module
 
 import loopback
-import matplotlib.pyplot as plt
 import ray
+import torch
+from tensordict.nn import TensorDictSequential
+from torchrl.modules import EGreedyModule
+from tqdm import tqdm
+
+from torchrl_ext import MultiSyncCollector
 
 r2d2 = import_module("04_r2d2")
 
@@ -37,23 +43,6 @@ def with_pole(length):
     return update
 
 
-class Tasks:
-    """Hands the tasks out before the actors start, and then notes how each of them is going."""
-
-    def __init__(self):
-        self.curves = {}
-
-    def __call__(self, collector):
-        if not self.curves:
-            collector.update_envs([with_pole(length) for length in POLES.values()])
-            print("Pole lengths:", [own[0] for own in collector.get_distant_attr("env.unwrapped.length")])
-            self.curves = {name: [] for name in POLES}
-        stats = collector.stats()
-        for worker, curve in enumerate(self.curves.values()):
-            if returns := stats[f"worker_{worker}/episode_returns"][-50:]:
-                curve.append((stats["frames"], statistics.fmean(returns)))
-
-
 # %%
 # The actors
 # ----------
@@ -63,25 +52,66 @@ class Tasks:
 # `on_failure="restart"`, a lost actor or node is replaced; the new actor gets the current weights and its task.
 
 
-def train(settings):
-    tasks = Tasks()
-    curve = r2d2.train(settings, watch=tasks, backend="ray", remote_configs={"num_cpus": 1}, on_failure="restart")
-    return curve, tasks.curves
+def make_collector(settings, policy, replay):
+    collector = MultiSyncCollector(
+        [r2d2.env_factory(atari=None)] * len(POLES),
+        policy,
+        frames_per_batch=len(POLES) * 8 * 2 * settings.length,
+        envs_per_worker=8,
+        replay_buffer=replay,
+        backend="ray",
+        remote_configs={"num_cpus": 1},
+        on_failure="restart",
+    )
+    collector.set_seed(settings.seed + replay.write_count)
+    collector.update_envs([with_pole(length) for length in POLES.values()])
+    print("Pole lengths:", [own[0] for own in collector.get_distant_attr("env.unwrapped.length")])
+    return collector
 
 
 # %%
-# The result
-# ----------
-# One recurrent policy learns both tasks.
+# Training
+# --------
+# The learner is unchanged: it opens the replay and leaves checkpoints. Their weights are put into Ray's object
+# store once for all actors. One recurrent policy learns both tasks, and the run ends when each is at the target.
 
 
-def plot(curves, path):
-    figure, axes = plt.subplots(figsize=(6, 3.2), layout="constrained")
-    for worker, (name, curve) in enumerate(curves.items()):
-        axes.plot(*zip(*curve), label=f"actor {worker}: {name}")
-    axes.set(xlabel="env steps", ylabel="mean return, last 50 episodes")
-    axes.legend()
-    figure.savefig(path)
+def train(settings):
+    """Returns (seconds, steps, mean return) points for each task."""
+    settings.run.mkdir(parents=True, exist_ok=True)
+    (settings.run / "rendezvous").unlink(missing_ok=True)
+    replay, checkpoint = r2d2.make_replay(settings), settings.run / "learner.pt"
+    stop = torch.multiprocessing.get_context("spawn").Event()
+    learners = torch.multiprocessing.spawn(r2d2.learn, (settings, stop), settings.learners, join=False, daemon=True)
+    network = r2d2.make_network(settings)
+    explore = EGreedyModule(network[-1].spec, eps_init=1.0, eps_end=0.02)
+    kept = ["action", *[("next", key) for key in r2d2.STATE if not settings.memoryless]]
+    policy = TensorDictSequential(network, explore, selected_out_keys=kept)
+
+    curves, means = {name: [] for name in POLES}, dict.fromkeys(POLES, 0)
+    with make_collector(settings, policy, replay) as collector, tqdm(initial=replay.write_count, unit=" steps") as bar:
+        start = time.monotonic()
+        collector.start()
+        while not learners.join(timeout=0.1):  # This raises if a learner has failed.
+            if checkpoint.exists():
+                network.load_state_dict(torch.load(checkpoint, map_location="cpu")["network"])
+            explore.eps.fill_(max(0.02, 1 - replay.write_count / settings.explore_steps))
+            collector.update_policy_weights_()
+
+            stats, seconds = collector.stats(), time.monotonic() - start
+            for worker, name in enumerate(POLES):
+                if returns := stats[f"worker_{worker}/episode_returns"][-100:]:
+                    means[name] = statistics.fmean(returns)
+                    curves[name].append((seconds, replay.write_count, means[name]))
+            bar.set_postfix(means, refresh=False)
+            bar.update(replay.write_count - bar.n)
+            solved = stats["episodes"] >= 100 and min(means.values()) >= settings.target_return
+            if checkpoint.exists() and (solved or seconds > settings.seconds):
+                break
+    stop.set()
+    while not learners.join():
+        pass
+    return curves
 
 
 if __name__ == "__main__":
@@ -91,8 +121,9 @@ if __name__ == "__main__":
     if settings.atari:
         parser.error("the tasks of this tutorial are CartPole's, so it cannot take --atari")
     with ray.init(args.address) if args.address else loopback.cluster():
-        curve, curves = train(settings)
-    plot(curves, args.out / "ray.png")
-    if curve:
-        print("After {:.0f} s and {:,} steps the mean return is {:.0f}.".format(*curve[-1]))
+        curves = train(settings)
+    r2d2.plot(curves, args.out / "ray.png")
+    for name, curve in curves.items():
+        if curve:
+            print("{}: after {:.0f} s and {:,} steps in all, the mean return is {:.0f}.".format(name, *curve[-1]))
     print(f"Plot: {args.out / 'ray.png'}")
