@@ -85,9 +85,7 @@ def workers(options):
 
 
 def main():
-    options = parse_options(
-        __doc__, ["free-1", "free-8", "workers"], ["ours", "stock"], seconds=1.5, repeats=3
-    )
+    options = parse_options(__doc__, ["free-1", "free-8", "workers"], ["ours", "stock"], seconds=1.5, repeats=3)
     for row in options.rows:
         workers(options) if row == "workers" else free(row, options)
 

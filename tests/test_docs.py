@@ -21,7 +21,7 @@ def run(arguments, directory):
     assert result.returncode == 0, result.stderr[-4000:]
 
 
-@pytest.mark.parametrize("page", filter(examples, PAGES), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [page for page in PAGES if examples(page)], ids=lambda page: page.name)
 def test_examples(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     exec(compile("\n".join(examples(page)), str(page), "exec"), {"__name__": "__main__"})
@@ -35,6 +35,8 @@ def test_links(page):
 
 @pytest.mark.parametrize("tutorial", sorted(ROOT.glob("tutorials/[0-9]*.py")), ids=lambda path: path.stem)
 def test_tutorial(tutorial, tmp_path):
+    if "ray" in tutorial.stem:
+        pytest.importorskip("ray")
     run([tutorial, "--short", "--out", tmp_path], tmp_path)
     assert list(tmp_path.rglob("*.png"))
 

@@ -87,6 +87,21 @@ def count_sample(buffer: ReplayBuffer, windows: int) -> None:
     buffer._sampled_item_count_value += windows
 
 
+def drop_prefetched(buffer: ReplayBuffer) -> None:
+    """Forget the samples that a stock buffer has drawn ahead, which `empty` keeps."""
+    with buffer._futures_lock:
+        buffer._clear_prefetch_queue_locked()
+
+
+def replace_hooks(trainer: Any, replace: Callable[[str, Any], Callable[..., Any]]) -> None:
+    """Swap each of a trainer's hooks for `replace(stage, hook)`, keeping its place and its timer's name."""
+    for name, ops in vars(trainer).items():
+        if name.startswith("_") and name.endswith("_ops"):
+            for i, (timed, kwargs) in enumerate(ops):
+                hook = replace(name[1:].removesuffix("_ops"), timed.__wrapped__)
+                ops[i] = trainer._wrap_hook_with_timing(hook, timed.__name__), kwargs
+
+
 def transforms_needed(env: EnvBase, policy: Any) -> list[Transform]:
     """The `InitTracker` and the policy's primers, less those that `env` has already."""
     return _compute_missing_env_transforms(env, policy)
@@ -108,6 +123,12 @@ def linear(layer: torch.nn.Linear, x: torch.Tensor) -> torch.Tensor:
 def calls_by_position(module: TensorDictModule) -> bool:
     """Whether the module's `forward` is `module.module(*inputs)` and nothing else."""
     return module._kwargs is None and module.method is None and not module.method_kwargs
+
+
+def is_shared_storage(value: Any) -> bool:
+    """`TypedStorage.is_shared` would warn every user whose env factory holds a tensor."""
+    storage = value._untyped_storage if isinstance(value, torch.TypedStorage) else value
+    return isinstance(storage, torch.UntypedStorage) and storage.is_shared()
 
 
 def share_statistics(creator: EnvCreator) -> None:

@@ -204,8 +204,20 @@ def learn(rank, settings, stop):
 # weights, which workers take up between two steps, and watches the returns.
 
 
-def train(settings, **collector_options):
-    """Run until the target return or the time limit, and return (seconds, steps, mean return) points."""
+def make_collector(settings, policy, replay, **options):
+    envs, frames = [env_factory(settings.atari)] * 2, 2 * 8 * 2 * settings.length
+    collector = MultiSyncCollector(
+        envs, policy, frames_per_batch=frames, envs_per_worker=8, replay_buffer=replay, **options
+    )
+    collector.set_seed(settings.seed + replay.write_count)
+    return collector
+
+
+def train(settings, make_collector, tasks):
+    """Run until every task is at the target return, or the time is up. `tasks` maps names to lists of workers.
+
+    Returns (seconds, steps, mean return) points for each task.
+    """
     settings.run.mkdir(parents=True, exist_ok=True)
     (settings.run / "rendezvous").unlink(missing_ok=True)
     replay, checkpoint = make_replay(settings), settings.run / "learner.pt"
@@ -225,28 +237,27 @@ def train(settings, **collector_options):
         explore.eps.fill_(max(0.02, 1 - replay.write_count / settings.explore_steps))
 
     refresh_policy()
-    options = {"frames_per_batch": 2 * 8 * 2 * settings.length, "envs_per_worker": 8, **collector_options}
-    collector = MultiSyncCollector([env_factory(settings.atari)] * 2, policy, replay_buffer=replay, **options)
-    collector.set_seed(settings.seed + replay.write_count)
-
-    curve, start = [], time.monotonic()
-    with collector, tqdm(initial=replay.write_count, unit=" steps") as bar:
+    curves = {name: [] for name in tasks}
+    with make_collector(settings, policy, replay) as collector, tqdm(initial=replay.write_count, unit=" steps") as bar:
+        start = time.monotonic()
         collector.start()
         while not learners.join(timeout=0.1):  # This raises if a learner has failed.
             refresh_policy()
             collector.update_policy_weights_()
-            stats = collector.stats()
-            if returns := [value for w in range(2) for value in stats[f"worker_{w}/episode_returns"][-50:]]:
-                curve.append((time.monotonic() - start, replay.write_count, statistics.fmean(returns)))
-                bar.set_postfix(mean_return=round(curve[-1][2]), refresh=False)
+            stats, seconds, means = collector.stats(), time.monotonic() - start, {}
+            for name, workers in tasks.items():
+                recent = [stats[f"worker_{w}/episode_returns"][-100 // len(workers) :] for w in workers]
+                means[name] = statistics.fmean([value for own in recent for value in own] or [0])
+                curves[name].append((seconds, replay.write_count, means[name]))
+            bar.set_postfix(means, refresh=False)
             bar.update(replay.write_count - bar.n)
-            solved = len(returns) == 100 and curve[-1][2] >= settings.target_return
-            if checkpoint.exists() and (solved or time.monotonic() - start > settings.seconds):
+            solved = stats["episodes"] >= 100 and min(means.values()) >= settings.target_return
+            if checkpoint.exists() and (solved or seconds > settings.seconds):
                 break
     stop.set()
     while not learners.join():
         pass
-    return curve
+    return curves
 
 
 # %%
@@ -255,14 +266,16 @@ def train(settings, **collector_options):
 # The recurrent policy passes a mean return of 150. The memoryless one stays far below it.
 
 
-def plot(curves, path):
-    """Draw named results of `train`."""
+def report(curves, path):
+    """Draw and print the results of `train`."""
     figure, axes = plt.subplots(figsize=(6, 3.2), layout="constrained")
     for name, curve in curves.items():
         axes.plot([point[1] for point in curve], [point[2] for point in curve], label=name)
+        print("{}: after {:.0f} s and {:,} steps, the mean return is {:.0f}.".format(name, *curve[-1]))
     axes.set(xlabel="env steps", ylabel="mean return, last 100 episodes")
     axes.legend()
     figure.savefig(path)
+    print(f"Plot: {path}")
 
 
 def parse_settings(parser):
@@ -285,8 +298,5 @@ def parse_settings(parser):
 
 if __name__ == "__main__":
     settings, args = parse_settings(argparse.ArgumentParser(description="R2D2 with free-running actors."))
-    curve = train(settings)
-    plot({settings.run.name: curve}, args.out / "r2d2.png")
-    if curve:
-        print("After {:.0f} s and {:,} steps the mean return is {:.0f}.".format(*curve[-1]))
-    print(f"Plot: {args.out / 'r2d2.png'}")
+    curves = train(settings, make_collector, tasks={"memoryless" if settings.memoryless else "recurrent": [0, 1]})
+    report(curves, args.out / "r2d2.png")

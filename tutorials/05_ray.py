@@ -10,18 +10,10 @@ stay on this machine, and the actors need no shared memory or files. Each actor 
 """
 
 import argparse
-import statistics
-import time
 from importlib import import_module
 
 import loopback
 import ray
-import torch
-from tensordict.nn import TensorDictSequential
-from torchrl.modules import EGreedyModule
-from tqdm import tqdm
-
-from torchrl_ext import MultiSyncCollector
 
 r2d2 = import_module("04_r2d2")
 
@@ -53,17 +45,8 @@ def with_pole(length):
 
 
 def make_collector(settings, policy, replay):
-    collector = MultiSyncCollector(
-        [r2d2.env_factory(atari=None)] * len(POLES),
-        policy,
-        frames_per_batch=len(POLES) * 8 * 2 * settings.length,
-        envs_per_worker=8,
-        replay_buffer=replay,
-        backend="ray",
-        remote_configs={"num_cpus": 1},
-        on_failure="restart",
-    )
-    collector.set_seed(settings.seed + replay.write_count)
+    options = {"backend": "ray", "remote_configs": {"num_cpus": 1}, "on_failure": "restart"}
+    collector = r2d2.make_collector(settings, policy, replay, **options)
     collector.update_envs([with_pole(length) for length in POLES.values()])
     print("Pole lengths:", [own[0] for own in collector.get_distant_attr("env.unwrapped.length")])
     return collector
@@ -76,44 +59,6 @@ def make_collector(settings, policy, replay):
 # store once for all actors. One recurrent policy learns both tasks, and the run ends when each is at the target.
 
 
-def train(settings):
-    """Returns (seconds, steps, mean return) points for each task."""
-    settings.run.mkdir(parents=True, exist_ok=True)
-    (settings.run / "rendezvous").unlink(missing_ok=True)
-    replay, checkpoint = r2d2.make_replay(settings), settings.run / "learner.pt"
-    stop = torch.multiprocessing.get_context("spawn").Event()
-    learners = torch.multiprocessing.spawn(r2d2.learn, (settings, stop), settings.learners, join=False, daemon=True)
-    network = r2d2.make_network(settings)
-    explore = EGreedyModule(network[-1].spec, eps_init=1.0, eps_end=0.02)
-    kept = ["action", *[("next", key) for key in r2d2.STATE if not settings.memoryless]]
-    policy = TensorDictSequential(network, explore, selected_out_keys=kept)
-
-    curves, means = {name: [] for name in POLES}, dict.fromkeys(POLES, 0)
-    with make_collector(settings, policy, replay) as collector, tqdm(initial=replay.write_count, unit=" steps") as bar:
-        start = time.monotonic()
-        collector.start()
-        while not learners.join(timeout=0.1):  # This raises if a learner has failed.
-            if checkpoint.exists():
-                network.load_state_dict(torch.load(checkpoint, map_location="cpu")["network"])
-            explore.eps.fill_(max(0.02, 1 - replay.write_count / settings.explore_steps))
-            collector.update_policy_weights_()
-
-            stats, seconds = collector.stats(), time.monotonic() - start
-            for worker, name in enumerate(POLES):
-                if returns := stats[f"worker_{worker}/episode_returns"][-100:]:
-                    means[name] = statistics.fmean(returns)
-                    curves[name].append((seconds, replay.write_count, means[name]))
-            bar.set_postfix(means, refresh=False)
-            bar.update(replay.write_count - bar.n)
-            solved = stats["episodes"] >= 100 and min(means.values()) >= settings.target_return
-            if checkpoint.exists() and (solved or seconds > settings.seconds):
-                break
-    stop.set()
-    while not learners.join():
-        pass
-    return curves
-
-
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description="R2D2 with actors on a Ray cluster.")
     parser.add_argument("--address", help="of a running Ray cluster; without it, one is started on loopback")
@@ -121,9 +66,5 @@ if __name__ == "__main__":
     if settings.atari:
         parser.error("the tasks of this tutorial are CartPole's, so it cannot take --atari")
     with ray.init(args.address) if args.address else loopback.cluster():
-        curves = train(settings)
-    r2d2.plot(curves, args.out / "ray.png")
-    for name, curve in curves.items():
-        if curve:
-            print("{}: after {:.0f} s and {:,} steps in all, the mean return is {:.0f}.".format(name, *curve[-1]))
-    print(f"Plot: {args.out / 'ray.png'}")
+        curves = r2d2.train(settings, make_collector, tasks={name: [worker] for worker, name in enumerate(POLES)})
+    r2d2.report(curves, args.out / "ray.png")

@@ -15,6 +15,8 @@ from torchrl_ext.collectors.layout import Layout
 
 # WaitResetCollector waits this long for a worker's resets in one batch, so that quick ones leave no bubble.
 RESET_GRACE_NS = 25_000_000
+# Until so many resets in a row were that quick, a worker passes its steps on before each.
+QUICK_RESETS_TRUSTED = 8
 
 
 class WorkerError(RuntimeError):

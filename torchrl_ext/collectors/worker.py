@@ -20,6 +20,7 @@ from torchrl_ext.collectors.block import Block, Row, gather
 from torchrl_ext.collectors.drivers.base import Mask
 from torchrl_ext.collectors.host import Host, example_of
 from torchrl_ext.collectors.job import (
+    QUICK_RESETS_TRUSTED,
     RESET_GRACE_NS,
     VERSION_KEYS,
     Failure,
@@ -34,7 +35,6 @@ from torchrl_ext.collectors.ring import Ring, Span
 from torchrl_ext.collectors.shelf import Weights
 
 _INSTANT_RESET_NS = 1_000_000  # too quick to be worth putting off until the rest of the group has finished
-_QUICK_RESETS_TRUSTED = 8  # until so many in a row were quick, steps go to the replay before each reset
 _THROTTLE_WAIT_S = 0.05
 
 
@@ -231,7 +231,7 @@ class Worker:
         words, panel = self.words, self.panel
         resets = words[p.AWAKE] and (self.host.cold or (self._ended is not None and not self._lags))
         unsaved = words[MODE] != p.RELAYED and (panel.produced > panel.saved).any()
-        urgent = self._must_save or self._owes_turn or not resets or self._quick_resets < _QUICK_RESETS_TRUSTED
+        urgent = self._must_save or self._owes_turn or not resets or self._quick_resets < QUICK_RESETS_TRUSTED
         if unsaved and urgent and words[MODE] == p.DIRECT:
             self.save(_THROTTLE_WAIT_S)
         elif self._owes_turn and not unsaved:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -11,8 +12,10 @@ from torchrl.objectives.value import GAE, ValueEstimatorBase
 from torchrl.trainers import BatchSubSampler, ReplayBufferTrainer, Trainer, ValueEstimatorHook
 from torchrl.trainers.algorithms import OnPolicyTrainer
 
+from torchrl_ext._private import drop_prefetched, replace_hooks
 from torchrl_ext.batch import CUT, DONE_NAMES, MASK, SHIFTED_VALID, as_key, to_numpy, undo_cuts
-from torchrl_ext.training._stock import Hook, drop_prefetched, replace_hooks
+
+Hook = Callable[..., Any]
 
 
 def prepare_trainer(trainer: Trainer) -> Trainer:

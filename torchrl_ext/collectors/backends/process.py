@@ -22,6 +22,7 @@ from typing import Any
 import cloudpickle
 import torch
 
+from torchrl_ext._private import is_shared_storage
 from torchrl_ext.collectors import panel as p
 from torchrl_ext.collectors.backends.base import Backend, Link
 from torchrl_ext.collectors.job import CLOSE_REQUEST, Failure, Job
@@ -179,11 +180,8 @@ class _SharingPickler(cloudpickle.Pickler):
     _sharing = ForkingPickler(io.BytesIO()).dispatch_table
 
     def reducer_override(self, value: Any) -> Any:
-        if type(value) is Connection or (
-            type(value) in self._sharing and torch.is_tensor(value) and value.is_cpu and value.is_shared()
-        ):
-            return self._sharing[type(value)](value)
-        if isinstance(value, (torch.TypedStorage, torch.UntypedStorage)) and value.is_shared():
+        shared_tensor = type(value) in self._sharing and torch.is_tensor(value) and value.is_cpu and value.is_shared()
+        if shared_tensor or type(value) is Connection or is_shared_storage(value):
             return self._sharing[type(value)](value)
         return super().reducer_override(value)
 

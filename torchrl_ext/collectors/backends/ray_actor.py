@@ -16,12 +16,11 @@ import ray
 
 from torchrl_ext.batch import to_torch
 from torchrl_ext.collectors import panel as p
-from torchrl_ext.collectors.job import RESET_GRACE_NS, Hello, Sealed
+from torchrl_ext.collectors.job import QUICK_RESETS_TRUSTED, RESET_GRACE_NS, Hello, Sealed
 from torchrl_ext.collectors.ring import Ring, Span
 from torchrl_ext.collectors.shelf import Weights
 from torchrl_ext.collectors.worker import serve
 
-_QUICK_RESETS_TO_TRUST = 8
 _FLUSH_S = 0.1
 
 
@@ -79,7 +78,7 @@ class _Panel(p.Panel):
         was_resetting, took = self.words[p.PHASE] == p.RESET, p.Panel.enter(self, phase)
         if was_resetting:
             self._quick_resets = self._quick_resets + 1 if took < RESET_GRACE_NS else 0
-        if phase == p.CLOSE or (phase == p.RESET and (self._always or self._quick_resets < _QUICK_RESETS_TO_TRUST)):
+        if phase == p.CLOSE or (phase == p.RESET and (self._always or self._quick_resets < QUICK_RESETS_TRUSTED)):
             self._flush()
         return took
 
@@ -94,6 +93,7 @@ class Actor:
         self._messages: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._controlled, self._ping, self._weights = 0, 0, list[Any]()
         self._ring: Ring | None = None
+        self._shipped = np.zeros(1, np.int64)  # steps, for each lane
         self._flushed = threading.Event()
         self._ended = False
         threading.Thread(target=self._serve, args=(job,), daemon=True).start()
