@@ -112,12 +112,9 @@ def has_hooks(module: torch.nn.Module) -> bool:
     return bool(module._forward_hooks or module._forward_pre_hooks or module._compiled_call_impl)
 
 
-def linear(layer: torch.nn.Linear, x: torch.Tensor) -> torch.Tensor:
-    """`layer.forward(x)`, without the two failed lookups that lead to `Module.__getattr__`."""
-    parameters: Any = layer._parameters
-    if "weight" in parameters and "bias" in parameters:
-        return torch.nn.functional.linear(x, parameters["weight"], parameters["bias"])
-    return layer.forward(x)
+def own_parameters(module: torch.nn.Module) -> dict[str, Any]:
+    """The module's live table of parameters: an attribute costs two failed lookups on the way to it."""
+    return module._parameters
 
 
 def calls_by_position(module: TensorDictModule) -> bool:

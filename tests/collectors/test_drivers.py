@@ -202,13 +202,27 @@ def test_a_call_that_changes_shared_transforms_takes_effect():
         assert take(collector, 1)[0]["step_count"][0, 1, :, 0].tolist() == [0, 1] * 3
 
 
-@pytest.mark.parametrize("envs", [1, 3])
-def test_a_streamlined_network_gives_the_same_numbers(envs):
+class Autocast(torch.nn.Module):
+    def __init__(self, network):
+        super().__init__()
+        self.network = network
+
+    def forward(self, x):
+        with torch.autocast("cpu"):
+            return self.network(x).float()
+
+
+def traced(network):
+    return torch.compile(network, backend="eager", fullgraph=True)
+
+
+@pytest.mark.parametrize(("envs", "wrap"), [(1, None), (3, None), (1, Autocast), (1, traced)])
+def test_a_streamlined_network_gives_the_same_numbers(envs, wrap):
     torch.manual_seed(0)
     hooked = torch.nn.Linear(5, 5)
     hooked.register_forward_hook(lambda module, inputs, output: -output)
     layers = MLP(3, 5, num_cells=[8]), hooked, torch.nn.ReLU(), torch.nn.Linear(5, 3, bias=False), torch.nn.Tanh()
-    network = torch.nn.Sequential(*layers)
+    network = wrap(torch.nn.Sequential(*layers)) if wrap else torch.nn.Sequential(*layers)
     actor = TensorDictModule(network, ["observation"], ["action"])
     with MultiSyncCollector(
         [Sampled], actor, frames_per_batch=envs, envs_per_worker=envs, backend="inline"

@@ -8,7 +8,7 @@ by rounding. Weights are looked up at each call, so they can be updated or swapp
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -16,8 +16,10 @@ from tensordict import TensorDict
 from torch import nn
 from torchrl.modules import MLP, GRUModule, LSTMModule
 
-from torchrl_ext._private import has_hooks, linear, set_unchecked
+from torchrl_ext._private import has_hooks, own_parameters, set_unchecked
 from torchrl_ext.batch import as_key
+
+_SMALL = 1 << 18  # weights in a layer whose time is mostly overhead
 
 
 def streamline(policy: nn.Module) -> None:
@@ -37,8 +39,29 @@ def direct_call(layer: Any) -> Callable[..., Any]:
     if "forward" in vars(layer):
         return layer.forward
     if type(layer) is nn.Linear:
-        return partial(linear, layer)
+        by_vector = _vector_product_is_exact(layer.in_features, layer.out_features)
+        return partial(_linear, layer, own_parameters(layer), by_vector)
     return torch.tanh if type(layer) is nn.Tanh else layer.forward
+
+
+def _linear(layer: nn.Linear, parameters: dict[str, Any], by_vector: bool, x: Any) -> Any:
+    weight, bias = parameters.get("weight"), parameters.get("bias")
+    if type(weight) is not nn.Parameter or bias is None or type(x) is not torch.Tensor:
+        return layer.forward(x)
+    if by_vector and x.ndim == 1 and x.dtype is torch.float32 and x.is_cpu and not torch.is_autocast_enabled("cpu"):
+        return torch.addmv(bias, weight, x)  # `linear` makes three views to treat one vector as a matrix
+    return nn.functional.linear(x, weight, bias)
+
+
+@cache
+def _vector_product_is_exact(inputs: int, outputs: int) -> bool:
+    """Whether `addmv` rounds as `linear` does, which depends on the shape, the processor and torch's build."""
+    if not 0 < inputs * outputs <= _SMALL:
+        return False
+    draw = partial(torch.randn, dtype=torch.float32, device="cpu", generator=torch.Generator().manual_seed(0))
+    weight, bias = draw(outputs, inputs), draw(outputs)
+    vectors = (draw(inputs) for _ in range(32))
+    return all(torch.equal(torch.addmv(bias, weight, x), nn.functional.linear(x, weight, bias)) for x in vectors)
 
 
 def _step_with_cells(module: Any) -> None:

@@ -163,12 +163,15 @@ class Worker:
         host.driver.step(active)
         self._store(active)
 
-        for total, reward in zip(self._returns, self._rewards):
-            if active is None:
+        if active is None and step.size > 1:
+            for total, reward in zip(self._returns, self._rewards):
                 total += reward
-            else:
-                total[active] += reward[active]
-        self._episode_step += self._one if active is None else active
+            self._episode_step += self._one
+        else:
+            moved = 0 if active is None else active  # for one env, scalars are quicker than arrays
+            for total, reward in zip(self._returns, self._rewards):
+                total[moved] += reward[moved]
+            self._episode_step[moved] += 1
         step.carry(at)
         host.driver.carry()
         if self._lags and self._ended is not None:
