@@ -5,6 +5,7 @@ free-1, free-8: 2 workers of 1 or 8 CartPoles write chunks of 128 steps into a s
 workers: 1 to 32 workers, on an env that sleeps 10 ms a step; ours only.
 """
 
+import gc
 import time
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -88,6 +89,7 @@ def main():
     options = parse_options(__doc__, ["free-1", "free-8", "workers"], ["ours", "stock"], seconds=1.5, repeats=3)
     for row in options.rows:
         workers(options) if row == "workers" else free(row, options)
+    gc.collect()  # Stock's weight scheme starts a thread in __del__, which hangs if left to the interpreter's exit.
 
 
 if __name__ == "__main__":
