@@ -6,6 +6,7 @@ workers: 1 to 32 workers, on an env that sleeps 10 ms a step; ours only.
 """
 
 import gc
+import os
 import time
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -89,8 +90,9 @@ def main():
     options = parse_options(__doc__, ["free-1", "free-8", "workers"], ["ours", "stock"], seconds=1.5, repeats=3)
     for row in options.rows:
         workers(options) if row == "workers" else free(row, options)
-    gc.collect()  # Stock's weight scheme starts a thread in __del__, which hangs if left to the interpreter's exit.
 
 
 if __name__ == "__main__":
     main()
+    gc.collect()  # The replays remove their files.
+    os._exit(0)  # Stock's weight scheme starts a thread in __del__, which hangs while the interpreter exits.
