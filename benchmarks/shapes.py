@@ -2,6 +2,7 @@
 
 Unless its name says otherwise, a row has 2 workers of 8 CartPoles, 128 steps a row and an MLP policy.
 In the weights rows the policy has 10 million parameters, which change and are sent after each batch.
+Stock's workers read them in place, even half-updated; stock-atomic sends whole versions, as ours does.
 """
 
 from functools import partial
@@ -13,6 +14,7 @@ from tensordict.nn import TensorDictModule, TensorDictSequential
 from torch import nn
 from torchrl.envs import Compose, InitTracker, TransformedEnv
 from torchrl.modules import LSTMModule
+from torchrl.weight_update import SharedMemWeightSyncScheme
 
 from benchmarks.harness import interleave, iterating, parse_options, report
 from benchmarks.workloads import Actor, Drift, as_policy, cartpole, cnn, mlp, wrapped
@@ -76,7 +78,9 @@ def recurrent(envs):
 
 def large_weights(steps):
     policy = as_policy(Actor(mlp(4, 2, width=3160)))
-    return pair(policy, steps=steps, between=partial(send_weights, policy))
+    both = pair(policy, steps=steps, between=partial(send_weights, policy))
+    atomic = partial(both["stock"], weight_sync_schemes={"policy": SharedMemWeightSyncScheme(atomic=True)})
+    return {**both, "stock-atomic": atomic}
 
 
 ROWS = {
@@ -97,9 +101,9 @@ ROWS = {
 
 
 def main():
-    options = parse_options(__doc__, ROWS, ["ours", "stock"], seconds=0.6, repeats=3)
+    options = parse_options(__doc__, ROWS, ["ours", "stock", "stock-atomic"], seconds=0.6, repeats=3)
     for row in options.rows:
-        report(row, interleave(ROWS[row](), options), [("ours", "stock", 1)])
+        report(row, interleave(ROWS[row](), options), [("ours", "stock", 1), ("ours", "stock-atomic", None)])
 
 
 if __name__ == "__main__":
