@@ -113,7 +113,8 @@ def compare(workers, seconds, seed, path):
     )
     rates = {name: measure(name, workers, seconds, seed, axes.get(name)) for name in names}
     axes["rates"].bar_label(axes["rates"].barh(names, rates.values()), fmt=" {:,.0f}")
-    axes["rates"].set(xlabel="real frames a second", xmargin=0.1, yinverted=True)
+    axes["rates"].set(xlabel="real frames a second", xmargin=0.1)
+    axes["rates"].invert_yaxis()
     path.parent.mkdir(parents=True, exist_ok=True)
     figure.savefig(path)
     return rates
