@@ -57,6 +57,13 @@ def build(name, *args, **kwargs):
     return getattr(torchrl_ext if source == "ours" else stock, name)(*args, **kwargs)
 
 
+def shut_down(collector):
+    """Stock leaves its weight schemes to __del__, which starts a thread and so hangs while the interpreter exits."""
+    collector.shutdown()
+    for scheme in (vars(collector).get("_weight_sync_schemes") or {}).values():
+        scheme.shutdown()
+
+
 @contextmanager
 def iterating(name, *args, between=None, warm_batches=2, warm_seconds=0, **kwargs):
     """The contender that iterates a collector, calling `between(collector)` after each batch."""
@@ -77,7 +84,7 @@ def iterating(name, *args, between=None, warm_batches=2, warm_seconds=0, **kwarg
             rate(work, warm_seconds)
         yield lambda seconds: rate(work, seconds)
     finally:
-        collector.shutdown()
+        shut_down(collector)
 
 
 def interleave(contenders, options):

@@ -5,8 +5,6 @@ free-1, free-8: 2 workers of 1 or 8 CartPoles write chunks of 128 steps into a s
 workers: 1 to 32 workers, on an env that sleeps 10 ms a step; ours only.
 """
 
-import gc
-import os
 import time
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -14,7 +12,7 @@ from functools import partial
 from torchrl.data import LazyTensorStorage, TensorDictReplayBuffer
 
 import torchrl_ext
-from benchmarks.harness import build, interleave, iterating, parse_options, report
+from benchmarks.harness import build, interleave, iterating, parse_options, report, shut_down
 from benchmarks.workloads import Actor, Sleeper, as_policy, cartpole, mlp, wrapped
 
 SIZE, STEPS = 200_000, 128
@@ -46,7 +44,7 @@ def free_running(name, make_replay, *args, steps_per_count=1, **kwargs):
             run(0.3)
             yield run
     finally:
-        collector.async_shutdown()
+        shut_down(collector)
 
 
 def free(row, options):
@@ -94,5 +92,3 @@ def main():
 
 if __name__ == "__main__":
     main()
-    gc.collect()  # The replays remove their files.
-    os._exit(0)  # Stock's weight scheme starts a thread in __del__, which hangs while the interpreter exits.

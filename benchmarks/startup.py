@@ -4,14 +4,13 @@
 """
 
 import json
-import os
 import sys
 import time
 from functools import partial
 
 import psutil
 
-from benchmarks.harness import build
+from benchmarks.harness import build, shut_down
 from benchmarks.workloads import Actor, as_policy, cartpole, mlp, wrapped
 
 WORKERS = 8
@@ -26,10 +25,9 @@ def main():
     next(batches)
     seconds = time.perf_counter() - start
     pss = sum(child.memory_full_info().pss for child in psutil.Process().children(recursive=True))
-    collector.shutdown()
+    shut_down(collector)
     print(json.dumps({"seconds": seconds, "megabytes": pss / 1e6}), flush=True)
 
 
 if __name__ == "__main__":
     main()
-    os._exit(0)  # After a stock collector with this many workers, the interpreter can be very slow to exit.
