@@ -15,7 +15,7 @@ import torch
 
 from tests.replay.streams import FRAMES, check, stream
 from torchrl_ext import SequenceReplayBuffer
-from torchrl_ext.replay.ring import Ring
+from torchrl_ext.replay.store.log import StepLog
 
 BURN_IN, PERIOD, STEPS = 4, 37, 2000
 FORK = multiprocessing.get_context("fork")
@@ -49,12 +49,12 @@ def audit(path, log):
     replay = SequenceReplayBuffer.open(path)
     extends = np.fromfile(log, np.int64)
     extends = extends[: len(extends) // 4 * 4].reshape(-1, 4)
-    with replay.storage.locked() as ring:
-        assert ring.faults() == []
-        tail, head = ring.counters.tail, ring.counters.head
-        held = ring.columns["observation",][np.arange(tail, head) % ring.size]
+    with replay.storage.locked() as log:
+        assert log.faults() == []
+        tail, head = log.counters.tail, log.counters.head
+        held = log.columns["observation",][np.arange(tail, head) % log.size]
     assert head >= (extends[:, 0] + extends[:, 3]).max(), "a committed extend is missing"
-    assert head - tail >= min(head, ring.size // 2), "steps were evicted before their time"
+    assert head - tail >= min(head, log.size // 2), "steps were evicted before their time"
     compared = 0
     for first, env, start, count in extends[extends[:, 0] + extends[:, 3] > tail]:
         offsets = np.arange(max(tail - first, 0), count)
@@ -80,10 +80,10 @@ def soak(kills, directory, seed=0):
         frame_stack={"pixels": FRAMES},
         state_keys=["state"],
     )
-    repairs, repair = FORK.RawValue("q"), Ring.repair
+    repairs, repair = FORK.RawValue("q"), StepLog.repair
 
-    def counted_repair(ring):
-        repair(ring)
+    def counted_repair(log):
+        repair(log)
         repairs.value += 1
 
     def start(job, env):
@@ -96,7 +96,7 @@ def soak(kills, directory, seed=0):
             time.sleep(0.001)
 
     processes, compared, slowest = {}, 0, 0.0
-    Ring.repair = counted_repair
+    StepLog.repair = counted_repair
     try:
         for env, job in enumerate((write, write, update)):
             start(job, env)
@@ -116,7 +116,7 @@ def soak(kills, directory, seed=0):
         for process in processes:
             process.kill()
             process.join()
-        Ring.repair = repair
+        StepLog.repair = repair
     return {
         "kills": kills,
         "kills in the middle of a change": repairs.value,

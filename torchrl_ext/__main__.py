@@ -8,7 +8,7 @@ import sys
 import numpy as np
 
 from torchrl_ext.batch import DONE_NAMES
-from torchrl_ext.replay.chunk import episode_ends
+from torchrl_ext.replay.ingest import episode_ends
 from torchrl_ext.replay.settings import show
 from torchrl_ext.replay.storage import SequenceStorage
 
@@ -26,22 +26,22 @@ def inspect(path: str) -> list[str]:
     manifest, counters = storage.directory.manifest, storage.directory.counters
     lines = [f"path      {storage.path}", f"format    version {manifest['format_version']}"]
     lines.append("window    " + ", ".join(f"{k}={v}" for k, v in manifest.get("window", {}).items()))
-    with storage.locked() as ring:
+    with storage.locked() as log:
         slots = np.arange(counters.tail, counters.head) % storage.max_size
         size = sum(file.stat().st_size for file in storage.path.iterdir())
         lines.append(f"steps     {len(slots)} held of {storage.max_size}, {storage.write_count} written")
         ended = sequences = 0
-        if ring is not None and len(slots):
-            last = slots[ring.next[slots] == slots]
-            flags = {key: column[last] for key, column in ring.columns.items() if key[-1] in DONE_NAMES}
+        if log is not None and len(slots):
+            last = slots[log.next[slots] == slots]
+            flags = {key: column[last] for key, column in log.columns.items() if key[-1] in DONE_NAMES}
             ended, sequences = int(episode_ends(flags, len(last)).sum()), len(last)
         lines.append(f"episodes  {sequences} ({ended} ended, {sequences - ended} unfinished)")
         lines.append(f"bytes     {size} ({size / storage.max_size:.1f} per step of capacity)")
-        lines.append("keys" if ring else "keys      none yet")
-        for entry in ring.layout["keys"] if ring else ():
+        lines.append("keys" if log else "keys      none yet")
+        for entry in log.layout["keys"] if log else ():
             stored = _STORED_AS[entry["array"].partition(".")[0]]
             lines.append(f"  {show(tuple(entry['key'])):36} {entry['dtype']:9} {entry['shape']!s:14} {stored}")
-        faults = ring.faults() if ring else []
+        faults = log.faults() if log else []
     print(*lines, f"health    {'damaged: ' + ', '.join(faults) if faults else 'ok'}", sep="\n")
     return faults
 

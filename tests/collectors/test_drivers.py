@@ -19,7 +19,7 @@ from torchrl.testing.mocking_classes import EnvWithTensorClass
 from tests.collectors import world
 from tests.collectors.world import CUT, MASK, Count, take
 from torchrl_ext import MultiSyncCollector, WaitResetCollector
-from torchrl_ext.collectors.drivers.transformed import PER_ENV, TESTED
+from torchrl_ext.collectors.envs.transformed import PER_ENV, TESTED
 
 STEPS = 14
 BOX = spaces.Box(-2, 2, (3,), np.float32)

@@ -89,5 +89,5 @@ def frequencies(replay, draws=20_000):
 
 
 def faults(replay):
-    with replay.storage.locked() as ring:
-        return ring.faults()
+    with replay.storage.locked() as log:
+        return log.faults()

@@ -153,8 +153,8 @@ def assert_unspliced(replay, steps):
     for key in ("observation", "step_count"):
         assert torch.equal(sample[key][:, 1:][inner], sample["next", key][:, :-1][inner])
     ends = replay[:]["next", "done"].sum()
-    with replay.storage.locked() as ring:  # every episode is one sequence, across all its chunks
-        assert (ring.next[:steps] == torch.arange(steps).numpy()).sum() <= ends + 4
+    with replay.storage.locked() as log:  # every episode is one sequence, across all its chunks
+        assert (log.next[:steps] == torch.arange(steps).numpy()).sum() <= ends + 4
     assert (sample["collector", "traj_ids"][sample["validity_mask"]] >= 0).all()
 
 

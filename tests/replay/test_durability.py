@@ -36,7 +36,7 @@ class Death(BaseException):
 
 
 def dies_at(line, action):
-    """Stop `action` at the given line among those that change the ring; False if it ends before that."""
+    """Stop `action` at the given line among those that change the log; False if it ends before that."""
     lines = count()
 
     def trace(frame, event, arg):
@@ -246,7 +246,7 @@ def test_inspect(tmp_path, capsys):
         "health    ok",
     ):
         assert part in text
-    with replay.storage.locked() as ring:
-        ring.next[:5] = 10**9
+    with replay.storage.locked() as log:
+        log.next[:5] = 10**9
     assert main(["inspect", str(tmp_path)]) == 1
     assert "damaged: links" in capsys.readouterr().out

@@ -10,7 +10,7 @@ from tests.replay.processes import run
 from tests.replay.streams import FRAMES, check, stream
 from torchrl_ext import SequenceReplayBuffer
 from torchrl_ext.replay import sampler
-from torchrl_ext.replay.feed import StagedTransfer
+from torchrl_ext.replay.transfer import StagedTransfer
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 

@@ -9,7 +9,7 @@ from torchrl_ext import SequenceReplayBuffer
 
 
 def test_format_1(tmp_path):
-    """It has 70 steps written to a ring of 50, in episodes of 10. Frame n is filled with n, and so is state n."""
+    """It has 70 steps written to a log of 50, in episodes of 10. Frame n is filled with n, and so is state n."""
     with zipfile.ZipFile(Path(__file__).with_name("format_1.zip")) as archive:
         archive.extractall(tmp_path)
     replay = SequenceReplayBuffer.open(tmp_path)

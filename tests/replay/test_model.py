@@ -98,6 +98,6 @@ def test_against_a_list(size, burn_in, length, bootstrap, stride, thinned, stack
         assert cut == [flag and not (c == last and ended) for c, flag in enumerate(done)]
 
     if not thinned or len(held) == len(written):
-        with replay.storage.locked() as ring:
-            windows = locate(ring, ring.tree.leaves.nonzero()[0])
+        with replay.storage.locked() as log:
+            windows = locate(log, log.tree.leaves.nonzero()[0])
         assert len(torch.from_numpy(windows.slots[:, burn_in : burn_in + length]).unique()) == len(held)

@@ -116,9 +116,9 @@ def test_twins_are_stored_once_and_states_thinned():
 
 
 def test_a_million_atari_steps_fit_in_8_gb():
-    from torchrl_ext.replay.chunk import real_steps
-    from torchrl_ext.replay.layout import plan_layout
+    from torchrl_ext.replay.ingest import real_steps
     from torchrl_ext.replay.settings import Window, storage_settings
+    from torchrl_ext.replay.store.layout import plan_layout
 
     data = episode(2).exclude("wide", ("next", "wide"))
     for side in ((), ("next",)):

@@ -16,8 +16,8 @@ def filled(steps, size=None, **options):
 
 
 def weights(replay):
-    with replay.storage.locked() as ring:
-        return ring.tree.leaves[np.arange(ring.counters.tail, ring.counters.head) % ring.size]
+    with replay.storage.locked() as log:
+        return log.tree.leaves[np.arange(log.counters.tail, log.counters.head) % log.size]
 
 
 @pytest.mark.parametrize("alpha", [0, 0.5, 1.5])

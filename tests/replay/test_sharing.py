@@ -231,5 +231,5 @@ def test_two_ddp_ranks_learn_while_writers_write(tmp_path):
     assert weights_a == weights_b
     assert all(a != b for a, b in zip(drawn_a, drawn_b))
     assert max(drawn_a[0]) < 300 < max(map(max, drawn_a))
-    with replay.storage.locked() as ring:
-        assert set(ring.tree.leaves.round(3)) == {0, 0.1, 0.2, 1}
+    with replay.storage.locked() as log:
+        assert set(log.tree.leaves.round(3)) == {0, 0.1, 0.2, 1}

@@ -19,8 +19,8 @@ from torchrl.weight_update import (
 )
 
 from torchrl_ext.checks import whole
-from torchrl_ext.collectors.pickling import dumps_on_cpu, weights_holder
-from torchrl_ext.collectors.shelf import named_tensors
+from torchrl_ext.collectors.protocol.pickling import dumps_on_cpu, weights_holder
+from torchrl_ext.collectors.protocol.weights import named_tensors
 
 # Stock keywords that cannot change the result here.
 _WITHOUT_EFFECT = ("auto_register_policy_transforms", "no_cuda_sync", "trajs_per_write", "use_buffers", "worker_idx")

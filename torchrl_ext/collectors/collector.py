@@ -22,16 +22,16 @@ from tqdm.auto import tqdm
 from torchrl_ext._private import expose_weight_sync_schemes
 from torchrl_ext.checks import whole
 from torchrl_ext.collectors import arguments as check
-from torchrl_ext.collectors.block import Row, join
-from torchrl_ext.collectors.crew import Crew
-from torchrl_ext.collectors.feed import Feed
-from torchrl_ext.collectors.formats import Formatter
-from torchrl_ext.collectors.free import FreeRun
-from torchrl_ext.collectors.job import Request
-from torchrl_ext.collectors.plan import make_plan, require_extra
-from torchrl_ext.collectors.remote import WorkerAccess
-from torchrl_ext.collectors.stats import summarise
-from torchrl_ext.collectors.weights import Publisher
+from torchrl_ext.collectors.access import WorkerAccess
+from torchrl_ext.collectors.config import make_plan, require_extra
+from torchrl_ext.collectors.output.block import Row, join
+from torchrl_ext.collectors.output.feed import Feed
+from torchrl_ext.collectors.output.formats import Formatter
+from torchrl_ext.collectors.parent.background import FreeRun
+from torchrl_ext.collectors.parent.pool import WorkerPool
+from torchrl_ext.collectors.parent.stats import summarise
+from torchrl_ext.collectors.parent.weights import Publisher
+from torchrl_ext.collectors.protocol.messages import Request
 
 _Self = TypeVar("_Self")
 Device = torch.device | str | int | None
@@ -41,8 +41,8 @@ def _hook(name: str) -> property:
     """A hook runs in the workers, so setting it sends it there."""
 
     def send(self: _Collector, hook: Any) -> None:
-        with self._using_crew():
-            self._crew.ask({at: Request("set_hook", (name, hook)) for at in self._crew.places()}, remember=name)
+        with self._using_pool():
+            self._pool.ask({at: Request("set_hook", (name, hook)) for at in self._pool.places()}, remember=name)
         self._hooks[name] = hook
 
     return property(lambda self: self._hooks[name], send)
@@ -105,7 +105,7 @@ class _Collector(WorkerAccess, BaseCollector):
         self.init_random_frames = check.limit("init_random_frames", init_random_frames) or 0
         self._sends_weights = check.sends_weights(weight_sync_schemes)
         self._plan = plan = make_plan(given, self._wait_reset, self._rejoin, self._spares)
-        self.policy, self.replay_buffer, self.num_workers = policy, replay_buffer, len(plan.jobs)
+        self.policy, self.replay_buffer, self.num_workers = policy, replay_buffer, len(plan.specs)
         self.frames_per_batch = self.requested_frames_per_batch = plan.frames_per_batch
         self.reset_at_each_iter, self.update_at_each_batch = reset_at_each_iter, update_at_each_batch
         self._hooks = {"pre_collect_hook": pre_collect_hook, "post_collect_hook": post_collect_hook}
@@ -115,20 +115,20 @@ class _Collector(WorkerAccess, BaseCollector):
         self._backend_name, self._batches = backend, 0
         self._ready: deque[TensorDictBase | None] = deque()
         self._times: deque[tuple[int, int]] = deque(maxlen=256)
-        self._running = _Running(Crew(plan.backend, restart=on_failure == "restart"))
-        self._crew = self._running.crew
+        self._running = _Running(WorkerPool(plan.backend, restart=on_failure == "restart"))
+        self._pool = self._running.pool
         # Runs at exit before multiprocessing waits for its children, and when the collector is dropped.
         self._finalizer = multiprocessing.util.Finalize(self, self._running.stop, exitpriority=10)
         with self._shut_down_on_error():
-            self._crew.start(plan.jobs, self._rejoin)
-            self._publisher = Publisher(self._crew, plan.sources)
-            self._formatter = Formatter(plan.format, self._crew.length, self._check_shapes())
+            self._pool.start(plan.specs, self._rejoin)
+            self._publisher = Publisher(self._pool, plan.sources)
+            self._formatter = Formatter(plan.format, self._pool.length, self._check_shapes())
         if progress:
             self._running.bar = tqdm(total=frames, unit=" frames", unit_scale=True)
 
     def _check_shapes(self) -> bool:
         """Refuse envs that cannot make the batch asked for. Returns whether rows can have bubbles."""
-        plan, hellos = self._plan, [seat.hello for seat in self._crew.seats]
+        plan, hellos = self._plan, [slot.hello for slot in self._pool.slots]
         shapes = [hello.shape for hello in hellos]
         if len(set(shapes)) > 1 and not plan.feed and not plan.format.trajs_per_batch:
             raise ValueError(f"the workers' envs must have one batch size to share a batch, got {shapes}")
@@ -136,11 +136,11 @@ class _Collector(WorkerAccess, BaseCollector):
             raise ValueError(f"spares needs one env a worker, but the envs have batch sizes {shapes}")
         if not plan.format.stacked and not plan.feed and len({hello.env_layout for hello in hellos}) > 1:
             raise ValueError("cat_results, split_trajs and trajs_per_batch need envs with the same keys and shapes")
-        lags = any(hello.lags for hello in hellos)
-        uneven = lags or len({hello.length for hello in hellos}) > 1
+        resets_on_next_step = any(hello.resets_on_next_step for hello in hellos)
+        uneven = resets_on_next_step or len({hello.length for hello in hellos}) > 1
         if uneven and plan.feed and plan.feed.keeps_rows:
             raise ValueError("rows of unequal length need a replay_buffer with one-dimensional storage (ndim=1)")
-        return uneven or self._crew.settings.preempted
+        return uneven or self._pool.settings.rows_may_be_short
 
     def __iter__(self) -> Iterator[Any]:
         return self.iterator()
@@ -165,8 +165,8 @@ class _Collector(WorkerAccess, BaseCollector):
         if self.update_at_each_batch and self._sends_weights:
             self._publisher.refresh()
         if self.reset_at_each_iter:
-            self._crew.abandon_episodes(range(self.num_workers))
-        rows = self._crew.collect(self._plan.due, random=self._random_frames_left() > 0)
+            self._pool.abandon_episodes(range(self.num_workers))
+        rows = self._pool.collect(self._plan.rule, random=self._random_frames_left() > 0)
         self._batches += 1
         self._times.append((began, monotonic_ns()))
         if self._plan.feed:
@@ -211,10 +211,10 @@ class _Collector(WorkerAccess, BaseCollector):
         if refresh:
             refresh()
         running.free = FreeRun(
-            self._crew,
+            self._pool,
             plan.feed,
             partial(_write, plan.feed, self._formatter, plan.whole_episodes),
-            direct=plan.jobs[0][0].feed is not None,
+            direct=plan.specs[0][0].feed is not None,
             budget=self.total_frames - self._frames,
             random_frames=self._random_frames_left(),
             reset_each_row=self.reset_at_each_iter,
@@ -246,7 +246,7 @@ class _Collector(WorkerAccess, BaseCollector):
         """Totals, and per worker (as "worker_0/frames") frames, bubbles, seconds by phase and episodes' returns."""
         check.one_of("workers", workers, ("aggregate", "per_worker", "both"))
         self._raise_background_error()
-        reports = [seat.tally.report(seat.links, seat.delivered()) for seat in self._crew.seats]
+        reports = [slot.tally.report(slot.handles, slot.delivered()) for slot in self._pool.slots]
         stats = {}
         if workers != "per_worker":
             stats = summarise(reports)
@@ -259,14 +259,14 @@ class _Collector(WorkerAccess, BaseCollector):
     def plot_timeline(self, batches: int = 20, ax: Any = None) -> Any:
         """Draw when each worker stepped, reset and idled in the last `batches`. Returns the matplotlib figure."""
         require_extra("matplotlib", "plot", "plot_timeline()")
-        from torchrl_ext.collectors.timeline import plot
+        from torchrl_ext.collectors.parent.timeline import plot
 
         times = list(self._times)[-whole("batches", batches, 1) :]
         if self._running.free:
             times = [(self._running.free.began, monotonic_ns())]
         if not times:
             raise RuntimeError("there is nothing to draw before the first batch")
-        return plot(self._crew.seats, times, ax)
+        return plot(self._pool.slots, times, ax)
 
     def enable_profile(self, **_: Any) -> None:
         raise NotImplementedError('see stats() and plot_timeline(), or run a profiler with backend="inline"')
@@ -274,7 +274,7 @@ class _Collector(WorkerAccess, BaseCollector):
     pre_collect_hook, post_collect_hook = _hook("pre_collect_hook"), _hook("post_collect_hook")
 
     def __repr__(self) -> str:
-        drivers = ", ".join(dict.fromkeys(seat.hello.driver for seat in self._crew.seats))
+        drivers = ", ".join(dict.fromkeys(slot.hello.driver for slot in self._pool.slots))
         return (
             f"{type(self).__name__}(workers={self.num_workers}, frames_per_batch={self.frames_per_batch}, "
             f"backend={self._backend_name!r}, driver={drivers!r})"
@@ -300,7 +300,7 @@ class _Collector(WorkerAccess, BaseCollector):
 
     @property
     def closed(self) -> bool:
-        return self._crew.closed
+        return self._pool.closed
 
     def _raise_background_error(self) -> None:
         free = self._running.free
@@ -315,7 +315,7 @@ class _Collector(WorkerAccess, BaseCollector):
             raise RuntimeError("the collector has been shut down")
 
     @contextmanager
-    def _using_crew(self) -> Iterator[None]:
+    def _using_pool(self) -> Iterator[None]:
         with self._running.free.suspended() if self._running.free else nullcontext():
             self._check_running()
             self._publisher.catch_up()
@@ -336,13 +336,13 @@ class _Collector(WorkerAccess, BaseCollector):
 class _Running:
     """What has to be ended. It does not refer to the collector, so dropping that can end it."""
 
-    def __init__(self, crew: Crew) -> None:
-        self.crew = crew
+    def __init__(self, pool: WorkerPool) -> None:
+        self.pool = pool
         self.free: FreeRun | None = None
         self.bar: Any = None
 
     def frames(self) -> int:
-        return sum(seat.delivered() for seat in self.crew.seats)
+        return sum(slot.delivered() for slot in self.pool.slots)
 
     def show_progress(self) -> None:
         if self.bar is not None:
@@ -350,10 +350,10 @@ class _Running:
 
     def stop(self, timeout: float = 5.0) -> None:
         try:
-            if self.free and not self.crew.closed:
+            if self.free and not self.pool.closed:
                 self.free.stop()
         finally:
-            self.crew.stop(timeout)
+            self.pool.stop(timeout)
             if self.bar is not None:
                 self.bar.close()
 

@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 import torch
-from tensordict import NonTensorData, NonTensorStack, TensorDict, TensorDictBase, is_tensor_collection, is_tensorclass
+from tensordict import TensorDict, TensorDictBase, is_tensor_collection, is_tensorclass
 from tensordict.utils import is_non_tensor
 from torchrl.envs import EnvBase
 
 from torchrl_ext._private import entries
-from torchrl_ext.batch import DONE_NAMES, Arrays, Key, as_key, nest, to_numpy, to_torch
-from torchrl_ext.collectors.layout import Field, Layout
+from torchrl_ext.batch import DONE_NAMES, Arrays, Key, as_key, nest, to_numpy
+from torchrl_ext.collectors.protocol.record import Field, Layout, to_leaf, with_classes
 
 _RANK = {"b": 0, "i": 0, "u": 0, "f": 1, "c": 2}
 _FEW = 4
@@ -31,23 +31,6 @@ def leaves(data: TensorDictBase, prefix: Key = (), groups: dict[Key, Any] | None
         if groups is not None:
             groups[key] = value
     return out
-
-
-def to_leaf(array: np.ndarray, dtype: torch.dtype | None) -> Any:
-    """A tensor that shares the array's memory or, for a `dtype` of None, a non-tensor entry."""
-    if dtype is not None:
-        return to_torch(array, dtype)
-    if array.ndim == 0:
-        return NonTensorData(array[()])
-    return NonTensorStack(*(to_leaf(array[i, ...], None) for i in range(len(array))))
-
-
-def with_classes(data: TensorDict, classes: Sequence[tuple[Key, Any]]) -> TensorDict:
-    """Turn the groups that came as tensorclasses back into them."""
-    for key, cls in reversed(classes):
-        if key in data.keys(True):
-            data.set(key, cls.from_tensordict(data.get(key)))
-    return data
 
 
 def _to_objects(value: Any, ndim: int) -> np.ndarray:

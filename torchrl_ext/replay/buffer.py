@@ -16,11 +16,11 @@ from torchrl.data import TensorDictReplayBuffer
 
 from torchrl_ext._private import count_sample
 from torchrl_ext.checks import real, whole
-from torchrl_ext.replay.chunk import INDEX, WEIGHT
-from torchrl_ext.replay.feed import Prefetcher, hand_over
+from torchrl_ext.replay.ingest import INDEX, WEIGHT
 from torchrl_ext.replay.sampler import SequenceSampler
 from torchrl_ext.replay.storage import SequenceStorage
 from torchrl_ext.replay.throttle import Throttle, wait_until
+from torchrl_ext.replay.transfer import Prefetcher, hand_over
 from torchrl_ext.replay.writer import SequenceWriter, update_tensordict_priority
 
 
@@ -94,7 +94,7 @@ class SequenceReplayBuffer(TensorDictReplayBuffer):
             device=device,
         )
         pace = {"samples_per_insert": samples_per_insert, "min_size": min_size}
-        with storage.directory.turn():
+        with storage.directory.lock():
             storage.directory.record(buffer={"batch_size": batch_size, "beta": sampler.beta, **pace})
         self._assemble(storage, sampler, batch_size, prefetch, transform, generator)
 

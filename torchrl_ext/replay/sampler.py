@@ -16,12 +16,12 @@ from torchrl.data.replay_buffers import Sampler
 from torchrl_ext._private import generator_of
 from torchrl_ext.batch import MASK, nest
 from torchrl_ext.checks import real, whole
-from torchrl_ext.replay.chunk import INDEX, WEIGHT
-from torchrl_ext.replay.feed import Transfer, hand_over, transfer_to
-from torchrl_ext.replay.priorities import check_priorities, level_sizes, mix, to_weights
-from torchrl_ext.replay.ring import Ring
+from torchrl_ext.replay.ingest import INDEX, WEIGHT
 from torchrl_ext.replay.settings import Window
 from torchrl_ext.replay.storage import SequenceStorage
+from torchrl_ext.replay.store.log import StepLog
+from torchrl_ext.replay.store.priorities import check_priorities, level_sizes, mix, to_weights
+from torchrl_ext.replay.transfer import Transfer, hand_over, transfer_to
 from torchrl_ext.replay.windows import gather, locate
 
 
@@ -65,8 +65,8 @@ class SequenceSampler(Sampler):
         self._beta = real("beta", value, 0)
 
     def can_sample(self, storage: SequenceStorage, batch_size: int) -> bool:
-        with storage.locked() as ring:
-            return ring is not None and not ring.tree.is_empty()
+        with storage.locked() as log:
+            return log is not None and not log.tree.is_empty()
 
     def sample(self, storage: SequenceStorage, batch_size: int) -> tuple[torch.Tensor, dict[str, Any]]:
         if not isinstance(storage, SequenceStorage):
@@ -86,7 +86,7 @@ class SequenceSampler(Sampler):
         if vars(self.window) != directory.manifest.get("window"):
             storage.bind(self.window)
         if "ticket" not in directory.local:
-            with directory.turn():
+            with directory.lock():
                 directory.local["ticket"] = directory.counters.tickets
                 directory.counters.tickets += 1
         generator = generator_of(self)
@@ -116,9 +116,9 @@ class SequenceSampler(Sampler):
         check_priorities(priorities, self.alpha, "A priority")
         if self.alpha:
             weights = np.full(ids.size, to_weights(priorities.reshape(-1), self.alpha))
-            with storage.locked() as ring:
-                if ring is not None:
-                    ring.reweigh(ids.reshape(-1).astype(np.int64), weights)
+            with storage.locked() as log:
+                if log is not None:
+                    log.reweigh(ids.reshape(-1).astype(np.int64), weights)
 
     def update_from_errors(self, sample: TensorDictBase, key: Any, storage: SequenceStorage) -> None:
         """Prioritize each window by `eta * max + (1 - eta) * mean` of `key` over its real learning steps."""
@@ -166,33 +166,33 @@ def _window_ids(index: np.ndarray) -> np.ndarray:
 
 
 def _draw(storage: SequenceStorage, uniforms: np.ndarray, beta: float, transfer: Transfer) -> TensorDictBase:
-    """Copy without the turn, unless writers are about to overtake the copy, or turn out to have done so."""
+    """Copy without the lock, unless writers are about to overtake the copy, or turn out to have done so."""
 
-    def choose(ring: Ring | None) -> tuple[Ring, int, Callable[[], TensorDictBase]]:
-        if ring is None or ring.tree.is_empty():
+    def choose(log: StepLog | None) -> tuple[StepLog, int, Callable[[], TensorDictBase]]:
+        if log is None or log.tree.is_empty():
             raise RuntimeError("Cannot sample from an empty replay: extend it first, or pass wait=True")
-        anchors = ring.tree.draw(uniforms)
-        ids, weights, windows = ring.ids_of(anchors), ring.tree.leaves[anchors], locate(ring, anchors)
+        anchors = log.tree.draw(uniforms)
+        ids, weights, windows = log.ids_of(anchors), log.tree.leaves[anchors], locate(log, anchors)
 
         def copy() -> TensorDictBase:
             shape = windows.slots.shape
             importance = ((weights.min() / weights) ** beta).astype(np.float32)
             with transfer.underway():
-                leaves = gather(ring, windows, transfer, storage.share_frames)
+                leaves = gather(log, windows, transfer, storage.share_frames)
                 leaves[INDEX] = transfer.send(ids.repeat(shape[1]).reshape(shape), torch.int64)
                 leaves[WEIGHT] = transfer.send(importance.repeat(shape[1]).reshape(shape), torch.float32)
-            return nest(leaves, shape, ring.groups, device=transfer.device)
+            return nest(leaves, shape, log.groups, device=transfer.device)
 
-        return ring, windows.oldest, copy
+        return log, windows.oldest, copy
 
     local = storage.directory.local
-    with storage.locked() as ring:
-        ring, oldest, copy = choose(ring)
-        tail = ring.counters.tail
+    with storage.locked() as log:
+        log, oldest, copy = choose(log)
+        tail = log.counters.tail
         evicted = local["evicted"] = local.get("evicted", 0) * 9 // 10  # the most during a recent copy
         if oldest < tail + evicted:
             return copy()
     sample = copy()
     with storage.locked():
-        local["evicted"] = max(evicted, ring.counters.tail - tail)
-        return sample if ring.counters.tail <= oldest else choose(ring)[2]()
+        local["evicted"] = max(evicted, log.counters.tail - tail)
+        return sample if log.counters.tail <= oldest else choose(log)[2]()

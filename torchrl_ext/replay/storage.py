@@ -1,4 +1,4 @@
-"""`SequenceStorage`: a handle on the ring, its locking, and real copies of it."""
+"""`SequenceStorage`: a handle on the log, its locking, and real copies of it."""
 
 from __future__ import annotations
 
@@ -17,12 +17,12 @@ from torchrl.data.replay_buffers import Storage
 
 from torchrl_ext._private import skip_collation
 from torchrl_ext.batch import nest
-from torchrl_ext.replay.chunk import OpenEnds, Steps, check_schema
-from torchrl_ext.replay.directory import COUNTERS, DATA, Directory, replacing
-from torchrl_ext.replay.feed import checked_device, transfer_to
-from torchrl_ext.replay.layout import plan_layout, schema_of
-from torchrl_ext.replay.ring import Ring
+from torchrl_ext.replay.ingest import OpenEnds, Steps, check_schema
 from torchrl_ext.replay.settings import Window, storage_settings
+from torchrl_ext.replay.store.directory import COUNTERS, DATA, Directory, replacing
+from torchrl_ext.replay.store.layout import plan_layout, schema_of
+from torchrl_ext.replay.store.log import StepLog
+from torchrl_ext.replay.transfer import checked_device, transfer_to
 from torchrl_ext.replay.windows import gather_steps
 
 _COPIED_COUNTERS = ("head", "tail", "count_from", "filled_from", "sampled", "top_weight")
@@ -65,7 +65,7 @@ class SequenceStorage(Storage):
         self.max_size = directory.manifest["storage"]["max_size"]
         self.checkpointer = None
         self.buffer: Any = None  # a buffer that is being built around this storage
-        self._ring: Ring | None = None
+        self._log: StepLog | None = None
         with self.locked():  # reports damage now, not at first use
             if directory.opened_alone:
                 directory.counters.audience = 0  # a new run, whose writers wait for its learner
@@ -92,32 +92,32 @@ class SequenceStorage(Storage):
             return self.directory.counters.head - self.directory.counters.tail
 
     @contextmanager
-    def locked(self) -> Iterator[Ring | None]:
-        """The turn, and the ring in a sound state; None before the first write."""
-        with self.directory.turn():
-            yield self._sound_ring()
+    def locked(self) -> Iterator[StepLog | None]:
+        """The lock, and the log in a sound state; None before the first write."""
+        with self.directory.lock():
+            yield self._sound_log()
 
-    def _sound_ring(self) -> Ring | None:
+    def _sound_log(self) -> StepLog | None:
         directory, counters = self.directory, self.directory.counters
-        if self._ring is None and (counters.formatted or "layout" in directory.manifest):
+        if self._log is None and (counters.formatted or "layout" in directory.manifest):
             layout = directory.reload().get("layout")
             in_range = counters.tail >= 0 and counters.head - counters.tail <= self.max_size
             if counters.formatted != 1 or not in_range or (layout is None and counters.head > counters.tail):
                 raise ValueError(f"{self.path / COUNTERS} is damaged: it does not match the manifest")
             if layout is not None:
                 data = directory.map(DATA, layout["bytes"])
-                self._ring = Ring(layout, data, counters, Window(**directory.manifest["window"]))
-        if self._ring is not None and counters.dirty:
-            self._ring.repair()
-        return self._ring
+                self._log = StepLog(layout, data, counters, Window(**directory.manifest["window"]))
+        if self._log is not None and counters.dirty:
+            self._log.repair()
+        return self._log
 
-    def _format(self, layout: dict[str, Any]) -> Ring:
+    def _format(self, layout: dict[str, Any]) -> StepLog:
         self.directory.reserve(layout["bytes"])
         self.directory.counters.formatted = 1
         self.directory.record(layout=layout)
-        ring = self._sound_ring()
-        assert ring is not None
-        return ring
+        log = self._sound_log()
+        assert log is not None
+        return log
 
     def attach(self, buffer: Any) -> None:
         """Called by a buffer under construction. `SequenceWriter` completes the job once it has a sampler."""
@@ -126,7 +126,7 @@ class SequenceStorage(Storage):
 
     def bind(self, window: Window) -> None:
         """Fix the windows, which decide what is kept of each step."""
-        with self.directory.turn():
+        with self.directory.lock():
             if (stored := self.directory.reload().get("window")) is None:
                 self.directory.record(window=asdict(window))
             elif stored != asdict(window):
@@ -134,18 +134,18 @@ class SequenceStorage(Storage):
 
     def write(self, steps: Steps) -> range:
         """Append steps, and return their ids."""
-        ring = self._ring
-        if ring is None:
-            with self.locked() as ring:
-                if ring is None:
+        log = self._log
+        if log is None:
+            with self.locked() as log:
+                if log is None:
                     manifest = self.directory.reload()
-                    ring = self._format(plan_layout(steps, manifest["storage"], Window(**manifest["window"])))
-        check_schema(steps.schema, ring.schema)
-        chunk = ring.prepare(steps)
+                    log = self._format(plan_layout(steps, manifest["storage"], Window(**manifest["window"])))
+        check_schema(steps.schema, log.schema)
+        chunk = log.prepare(steps)
         local = self.directory.local
         with self.locked():
-            first = ring.counters.head
-            ring.append(chunk, local.get("ends") or local.setdefault("ends", OpenEnds()))
+            first = log.counters.head
+            log.append(chunk, local.get("ends") or local.setdefault("ends", OpenEnds()))
         return range(first, first + len(steps))
 
     def get(self, index: Any) -> TensorDictBase:
@@ -154,16 +154,16 @@ class SequenceStorage(Storage):
         if (windows := getattr(index, "__dict__", {}).pop("windows", None)) is not None:
             return windows
         transfer = transfer_to(self.device, {})
-        with self.locked() as ring, transfer.underway():
-            if ring is None:
+        with self.locked() as log, transfer.underway():
+            if log is None:
                 raise IndexError("The replay is empty")
-            ids = range(ring.counters.tail, ring.counters.head)
+            ids = range(log.counters.tail, log.counters.head)
             if isinstance(index, slice):
                 chosen = np.arange(ids[index].start, ids[index].stop, ids[index].step)
             else:
                 chosen = np.vectorize(ids.__getitem__, otypes=[np.int64])(torch.as_tensor(index).cpu())
-            leaves = gather_steps(ring, chosen.reshape(-1) % ring.size, transfer)
-        return nest(leaves, (chosen.size,), ring.groups, timed=False, device=transfer.device).reshape(chosen.shape)
+            leaves = gather_steps(log, chosen.reshape(-1) % log.size, transfer)
+        return nest(leaves, (chosen.size,), log.groups, timed=False, device=transfer.device).reshape(chosen.shape)
 
     def set(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise TypeError("Stored steps cannot be set or changed: a SequenceStorage needs a SequenceWriter")
@@ -174,50 +174,50 @@ class SequenceStorage(Storage):
         return (item >= 0) & (item < len(self))
 
     def _empty(self) -> None:
-        with self.locked() as ring:
+        with self.locked() as log:
             counters = self.directory.counters
             counters.dirty = 1
             counters.tail = counters.filled_from = counters.head
             counters.sampled, counters.top_weight = 0.0, 1.0
-            if ring is not None:
-                ring.repair()
+            if log is not None:
+                log.repair()
 
     @contextmanager
     def _contents(self) -> Iterator[tuple[dict[str, Any], dict[str, np.ndarray]]]:
         """A description of the replay and views of what it has written, valid inside the block."""
-        with self.locked() as ring:
+        with self.locked() as log:
             manifest, counters = self.directory.reload(), self.directory.counters
             header = {name: manifest.get(name) for name in ("format_version", "storage", "window")}
             header["counters"] = {name: getattr(counters, name) for name in _COPIED_COUNTERS}
-            header["layout"] = ring and ring.layout
-            yield header, ring.written() if ring else {}
+            header["layout"] = log and log.layout
+            yield header, log.written() if log else {}
 
     def _restore(self, header: dict[str, Any], arrays: Mapping[str, np.ndarray]) -> None:
-        with self.locked() as ring:
+        with self.locked() as log:
             manifest, counters = self.directory.reload(), self.directory.counters
             for name in ("format_version", "storage", "window"):
                 if header[name] != manifest.get(name):
                     raise ValueError(f"The copy has {name} {header[name]}, this replay {manifest.get(name)}")
             if (layout := header["layout"]) is not None:
-                if ring is not None and layout != ring.layout:
-                    check_schema(schema_of(layout), ring.schema)
+                if log is not None and layout != log.layout:
+                    check_schema(schema_of(layout), log.schema)
                     raise ValueError("The copy lays its keys out differently: load it into a new replay")
-                ring = ring or self._format(layout)
+                log = log or self._format(layout)
                 shapes = {name: array.shape[1:] for name, array in arrays.items()}
-                if shapes != {name: array.shape[1:] for name, array in ring.written().items()}:
+                if shapes != {name: array.shape[1:] for name, array in log.written().items()}:
                     raise ValueError("The copy is damaged: its arrays do not match its header")
             # Ids are never reused: move the copy's by whole turns of the ring, past all given out here.
             saved = header["counters"]
             shift = max(-((saved["tail"] - counters.head) // self.max_size), 0) * self.max_size
             counters.dirty = 1
             counters.tail = saved["tail"] + shift
-            if ring is not None:
+            if log is not None:
                 for name, array in arrays.items():
-                    ring.arrays[name][: len(array)] = array
+                    log.arrays[name][: len(array)] = array
             counters.sampled, counters.top_weight = saved["sampled"], saved["top_weight"]
             for name in ("count_from", "filled_from", "head"):
                 setattr(counters, name, saved[name] + shift)
-            self._sound_ring()
+            self._sound_log()
 
     def state_dict(self) -> dict[str, Any]:
         """A copy in memory of the steps and their priorities."""

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from torchrl_ext.replay.directory import Directory
+from torchrl_ext.replay.store.directory import Directory
 
 # Writers wait for the most committed kind of reader that has come so far, while one of that kind is left.
 _AUDIENCES = (None, "samplers", "learners")  # nobody yet; callers of sample(); callers of sample(wait=True)
@@ -40,7 +40,7 @@ class Throttle:
         return counters.head - counters.filled_from - self.min_size
 
     def is_filled(self) -> bool:
-        """By steps written, not held: data that deduplicates badly may never fill the ring."""
+        """By steps written, not held: data that deduplicates badly may never fill the log."""
         return self._surplus() >= 0
 
     @contextmanager
@@ -59,7 +59,7 @@ class Throttle:
         slack = max(self.ratio * directory.local.get("chunk_steps", 1), self.sample_steps)
         if self.ratio * self._surplus() - counters.sampled <= slack:
             return True
-        with directory.turn():
+        with directory.lock():
             audience = _AUDIENCES[counters.audience]
             if audience is None or directory.anyone_in(audience):
                 return False
@@ -70,7 +70,7 @@ class Throttle:
         """Count this handle as a reader from now on."""
         directory, level = self.directory, 1 + waits
         if self.ratio is not None:
-            with directory.turn():
+            with directory.lock():
                 if (role := str(_AUDIENCES[level])) not in directory.local:
                     directory.local[role] = directory.join(role)
                 directory.counters.audience = max(directory.counters.audience, level)
@@ -84,7 +84,7 @@ class Throttle:
         directory, counters = self.directory, self.directory.counters
         if self.ratio is None:
             return True
-        with directory.turn():
+        with directory.lock():
             if counters.sampled <= self.ratio * self._surplus():
                 counters.sampled += steps
             elif directory.anyone_in("writers"):

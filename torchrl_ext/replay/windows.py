@@ -1,4 +1,4 @@
-"""From slots of the ring to a `[batch, time]` sample."""
+"""From slots of the log to a `[batch, time]` sample."""
 
 from __future__ import annotations
 
@@ -23,10 +23,10 @@ from torchrl_ext.batch import (
     cut_rows,
     is_blank_in_bubble,
 )
-from torchrl_ext.replay.chunk import LEARNING, VALID, episode_ends
-from torchrl_ext.replay.feed import Transfer
-from torchrl_ext.replay.pools import FOLLOWS, SLIDES, FramePool
-from torchrl_ext.replay.ring import Ring, walk
+from torchrl_ext.replay.ingest import LEARNING, VALID, episode_ends
+from torchrl_ext.replay.store.log import StepLog, walk
+from torchrl_ext.replay.store.pools import FOLLOWS, SLIDES, FramePool
+from torchrl_ext.replay.transfer import Transfer
 
 NARROW_BYTES = 128
 
@@ -43,70 +43,70 @@ class Windows:
     oldest: int  # a copy is good if the tail has not passed this id by the time that it is done
 
 
-def locate(ring: Ring, anchors: np.ndarray) -> Windows:
-    """The windows whose learning parts start in the slots `anchors`. Needs the turn."""
-    window = ring.window
-    behind = walk(ring.prev, anchors, window.burn_in + 1)[:, ::-1]
-    ahead = walk(ring.next, anchors, window.length + window.bootstrap)
-    if ring.states and ring.states.refs[behind[:, 0], 0].min() < 0:
+def locate(log: StepLog, anchors: np.ndarray) -> Windows:
+    """The windows whose learning parts start in the slots `anchors`. Needs the lock."""
+    window = log.window
+    behind = walk(log.prev, anchors, window.burn_in + 1)[:, ::-1]
+    ahead = walk(log.next, anchors, window.length + window.bootstrap)
+    if log.states and log.states.refs[behind[:, 0], 0].min() < 0:
         # Eviction has left a front without state: begin at the first step that has one.
-        skipped = (ring.states.refs[behind, 0] >= 0).argmax(1)
+        skipped = (log.states.refs[behind, 0] >= 0).argmax(1)
         behind = np.take_along_axis(behind, np.maximum(np.arange(behind.shape[1]), skipped[:, None]), 1)
     slots = np.empty((len(anchors), window.columns), np.int64)
     slots[:, : window.burn_in], slots[:, window.burn_in :] = behind[:, :-1], ahead
     first = window.burn_in - (behind[:, ::-1] == behind[:, :1]).argmax(1)
     last = window.burn_in + (ahead == ahead[:, -1:]).argmax(1)
-    return Windows(slots, first, last, int(ring.ids_of(slots[:, 0]).min()))
+    return Windows(slots, first, last, int(log.ids_of(slots[:, 0]).min()))
 
 
-def gather(ring: Ring, windows: Windows, transfer: Transfer, share_frames: bool) -> Tensors:
-    """Copy windows out of the ring, and pad them."""
+def gather(log: StepLog, windows: Windows, transfer: Transfer, share_frames: bool) -> Tensors:
+    """Copy windows out of the log, and pad them."""
     slots = windows.slots
-    arrays = ring.read(_taker(slots, ring, transfer))
+    arrays = log.read(_taker(slots, log, transfer))
     _complete_flags(arrays, slots.shape)
-    _pad(arrays, windows, ring.window.burn_in, ring.window.length)
+    _pad(arrays, windows, log.window.burn_in, log.window.length)
     out = {
-        key: transfer.send(array, ring.schema[key][0] if key in ring.schema else torch.bool)
+        key: transfer.send(array, log.schema[key][0] if key in log.schema else torch.bool)
         for key, array in arrays.items()
     }
-    for pool in ring.stacks:
+    for pool in log.stacks:
         tape = _tape(pool, windows) if share_frames else None
-        out |= _stacks(ring, pool, slots, transfer) if tape is None else _views(ring, pool, tape, transfer)
-    if ring.states:
-        refs = ring.states.refs[slots[:, :1], 0]
-        for key, column in ring.states.columns.items():
-            state = transfer.send(transfer.take(column, refs), ring.schema[key][0])
+        out |= _stacks(log, pool, slots, transfer) if tape is None else _views(log, pool, tape, transfer)
+    if log.states:
+        refs = log.states.refs[slots[:, :1], 0]
+        for key, column in log.states.columns.items():
+            state = transfer.send(transfer.take(column, refs), log.schema[key][0])
             out[key] = state.expand(*slots.shape, *column.shape[1:])
     return out
 
 
-def gather_steps(ring: Ring, slots: np.ndarray, transfer: Transfer) -> Tensors:
+def gather_steps(log: StepLog, slots: np.ndarray, transfer: Transfer) -> Tensors:
     """Single steps as they were written, less their thinned state."""
-    arrays = ring.read(lambda array: transfer.take(array, slots))
-    out = {key: transfer.send(array, ring.schema[key][0]) for key, array in arrays.items()}
-    for pool in ring.stacks:
-        out |= _stacks(ring, pool, slots, transfer)
+    arrays = log.read(lambda array: transfer.take(array, slots))
+    out = {key: transfer.send(array, log.schema[key][0]) for key, array in arrays.items()}
+    for pool in log.stacks:
+        out |= _stacks(log, pool, slots, transfer)
     return out
 
 
-def _taker(slots: np.ndarray, ring: Ring, transfer: Transfer) -> Callable[[np.ndarray], np.ndarray]:
+def _taker(slots: np.ndarray, log: StepLog, transfer: Transfer) -> Callable[[np.ndarray], np.ndarray]:
     """A function from `array` to `array[slots]`.
 
-    Where windows lie mostly in one stretch of the ring, narrow rows are copied as that stretch and then
+    Where windows lie mostly in one stretch of the log, narrow rows are copied as that stretch and then
     corrected, which streams from memory about twice as fast as row by row.
     """
-    columns, anchor = slots.shape[1], ring.window.burn_in
-    starts = np.minimum(np.maximum(slots[:, anchor] - anchor, 0), ring.size - columns)
+    columns, anchor = slots.shape[1], log.window.burn_in
+    starts = np.minimum(np.maximum(slots[:, anchor] - anchor, 0), log.size - columns)
     wrong = (slots - starts[:, None] != np.arange(columns)).reshape(-1).nonzero()[0]
     right = slots.reshape(-1)[wrong]
 
     def take(array: np.ndarray) -> np.ndarray:
         width = array.strides[0]
-        if not array.size or width > NARROW_BYTES or 4 * len(wrong) > slots.size or columns > ring.size:
+        if not array.size or width > NARROW_BYTES or 4 * len(wrong) > slots.size or columns > log.size:
             return transfer.take(array, slots)
-        stretches = np.ndarray(ring.size - columns + 1, f"V{width * columns}", array, 0, (width,))
+        stretches = np.ndarray(log.size - columns + 1, f"V{width * columns}", array, 0, (width,))
         rows = stretches[starts].view(f"V{width}")
-        rows.put(wrong, np.ndarray(ring.size, rows.dtype, array).take(right))
+        rows.put(wrong, np.ndarray(log.size, rows.dtype, array).take(right))
         return rows.view(array.dtype).reshape(slots.shape + array.shape[1:])
 
     return take
@@ -151,16 +151,16 @@ def _pad(arrays: Arrays, windows: Windows, burn_in: int, length: int) -> None:
     arrays[MASK] = valid & learning
 
 
-def _join_frames(ring: Ring, pool: FramePool, stacks: torch.Tensor) -> torch.Tensor:
+def _join_frames(log: StepLog, pool: FramePool, stacks: torch.Tensor) -> torch.Tensor:
     """The inverse of `split_frames`, for `[..., frames, frame]`."""
-    shape = ring.schema[pool.keys[0]][1]
+    shape = log.schema[pool.keys[0]][1]
     outer = math.prod(shape[: pool.axis])
     return stacks.unflatten(-1, (outer, -1)).transpose(-2, -3).reshape((*stacks.shape[:-2], *shape))
 
 
-def _stacks(ring: Ring, pool: FramePool, slots: np.ndarray, transfer: Transfer) -> Tensors:
+def _stacks(log: StepLog, pool: FramePool, slots: np.ndarray, transfer: Transfer) -> Tensors:
     """Independent tensors for an observation and its twin."""
-    dtype, k = ring.schema[pool.keys[0]][0], pool.frames
+    dtype, k = log.schema[pool.keys[0]][0], pool.frames
     refs = pool.refs.take(slots, 0)
     sides = list(zip(reversed(pool.keys), (slice(k, None), slice(k))))
     if transfer.compact:
@@ -170,7 +170,7 @@ def _stacks(ring: Ring, pool: FramePool, slots: np.ndarray, transfer: Transfer) 
         stacks = {key: frames[index[..., side]] for key, side in sides}
     else:
         stacks = {key: transfer.send(transfer.take(pool.data, refs[..., side]), dtype) for key, side in sides}
-    return {key: _join_frames(ring, pool, stack) for key, stack in stacks.items()}
+    return {key: _join_frames(log, pool, stack) for key, stack in stacks.items()}
 
 
 def _tape(pool: FramePool, windows: Windows) -> np.ndarray | None:
@@ -185,9 +185,9 @@ def _tape(pool: FramePool, windows: Windows) -> np.ndarray | None:
     return tape
 
 
-def _views(ring: Ring, pool: FramePool, tape: np.ndarray, transfer: Transfer) -> Tensors:
+def _views(log: StepLog, pool: FramePool, tape: np.ndarray, transfer: Transfer) -> Tensors:
     """An observation and its twin as overlapping views of one gather."""
-    frames = transfer.send(transfer.take(pool.data, tape), ring.schema[pool.keys[0]][0])
+    frames = transfer.send(transfer.take(pool.data, tape), log.schema[pool.keys[0]][0])
     stacks = frames.unfold(1, pool.frames, 1).transpose(2, 3)
     sides = zip(reversed(pool.keys), (stacks[:, 1:], stacks[:, :-1]))
-    return {key: _join_frames(ring, pool, stack) for key, stack in sides}
+    return {key: _join_frames(log, pool, stack) for key, stack in sides}

@@ -10,10 +10,10 @@ from tensordict import TensorDictBase
 from torchrl.data.replay_buffers import Writer
 
 from torchrl_ext.batch import to_torch
-from torchrl_ext.replay.chunk import TD_ERROR, real_steps
-from torchrl_ext.replay.priorities import check_priorities
+from torchrl_ext.replay.ingest import TD_ERROR, real_steps
 from torchrl_ext.replay.sampler import SequenceSampler
 from torchrl_ext.replay.storage import SequenceStorage
+from torchrl_ext.replay.store.priorities import check_priorities
 
 
 class SequenceWriter(Writer):

@@ -10,31 +10,31 @@ from typing import Any
 import numpy as np
 import torch
 
-from torchrl_ext.collectors import panel as p
-from torchrl_ext.collectors.backends.base import Backend, Link
-from torchrl_ext.collectors.job import Job
-from torchrl_ext.collectors.worker import Worker, describe
+from torchrl_ext.collectors.protocol import control as c
+from torchrl_ext.collectors.protocol.channel import Backend, WorkerHandle
+from torchrl_ext.collectors.protocol.messages import WorkerSpec
+from torchrl_ext.collectors.worker.loop import Worker, describe
 
 
 class InlineBackend(Backend):
-    def start(self, job: Job) -> Link:
-        return InlineLink(job, self)
+    def start(self, spec: WorkerSpec) -> WorkerHandle:
+        return InlineHandle(spec, self)
 
-    def wait(self, links: Sequence[InlineLink], timeout: float) -> None:
-        for link in links:
-            link.run()
+    def wait(self, handles: Sequence[InlineHandle], timeout: float) -> None:
+        for handle in handles:
+            handle.run()
 
-    def stop(self, links: Sequence[InlineLink], timeout: float) -> None:
-        for link in links:
-            link.worker.close()
+    def stop(self, handles: Sequence[InlineHandle], timeout: float) -> None:
+        for handle in handles:
+            handle.worker.close()
 
 
-class InlineLink(Link):
-    def __init__(self, job: Job, backend: InlineBackend) -> None:
-        super().__init__(job, backend.layouts)
-        self.shelf, self._awake = backend.shelf, True
+class InlineHandle(WorkerHandle):
+    def __init__(self, spec: WorkerSpec, backend: InlineBackend) -> None:
+        super().__init__(spec, backend.layouts)
+        self.weight_store, self._awake = backend.weight_store, True
         self._generators = _generators()
-        self.worker = Worker(job, _Port(self))
+        self.worker = Worker(spec, _Channel(self))
 
     def wake(self) -> None:
         self._awake = True
@@ -50,19 +50,19 @@ class InlineLink(Link):
             try:
                 if not self.hello:
                     self.worker.build()
-                while (busy := self.worker.advance()) and not self.job.settings.preempted:
+                while (busy := self.worker.advance()) and not self.spec.settings.rows_may_be_short:
                     pass
                 self._awake = busy
             except Exception as error:
-                self.failure, self.cause = describe(error, self.panel), error
-        self.panel.enter(p.IDLE)
+                self.failure, self.cause = describe(error, self.control), error
+        self.control.enter(c.IDLE)
 
     @contextmanager
     def _own_state(self) -> Iterator[None]:
         """The random numbers and thread count that the worker would have in a process of its own."""
         callers, threads = _generators(), torch.get_num_threads()
         _set_generators(self._generators)
-        torch.set_num_threads(self.job.settings.threads)
+        torch.set_num_threads(self.spec.settings.threads)
         try:
             yield
         finally:
@@ -71,20 +71,20 @@ class InlineLink(Link):
             torch.set_num_threads(threads)
 
 
-class _Port:
-    def __init__(self, link: InlineLink) -> None:
-        self.link, self.panel, self.send = link, link.panel, link.deliver
+class _Channel:
+    def __init__(self, handle: InlineHandle) -> None:
+        self.handle, self.control, self.send = handle, handle.control, handle.deliver
 
-    def ring_bell(self) -> None:
+    def wake_parent(self) -> None:
         """The parent looks after every turn."""
 
-    sleep = ring_bell
+    sleep = wake_parent
 
     def receive(self) -> bytes:
-        return self.link.posted
+        return self.handle.posted
 
     def weights(self) -> Any:
-        return nullcontext(self.link.shelf.read(self.panel.words[p.REGION]))
+        return nullcontext(self.handle.weight_store.read(self.control.words[c.REGION]))
 
 
 def _generators() -> tuple[Any, Any, torch.Tensor]:

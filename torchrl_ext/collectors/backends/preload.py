@@ -8,6 +8,6 @@ os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # asking whether CUDA is ther
 import torchrl_ext.collectors.backends.process
 
 try:
-    import torchrl_ext.collectors.drivers.fast  # noqa: F401  (needs the gym extra)
+    import torchrl_ext.collectors.envs.fast  # noqa: F401  (needs the gym extra)
 finally:
     gc.freeze()  # a collection in a child would copy every page that holds an object

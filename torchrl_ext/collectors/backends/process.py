@@ -23,11 +23,11 @@ import cloudpickle
 import torch
 
 from torchrl_ext._private import is_shared_storage
-from torchrl_ext.collectors import panel as p
-from torchrl_ext.collectors.backends.base import Backend, Link
-from torchrl_ext.collectors.job import CLOSE_REQUEST, Failure, Job
-from torchrl_ext.collectors.shelf import Shelf, Weights
-from torchrl_ext.collectors.worker import serve
+from torchrl_ext.collectors.protocol import control as c
+from torchrl_ext.collectors.protocol.channel import Backend, WorkerHandle
+from torchrl_ext.collectors.protocol.messages import CLOSE_REQUEST, Failure, WorkerSpec
+from torchrl_ext.collectors.protocol.weights import Weights, WeightStore
+from torchrl_ext.collectors.worker.loop import serve
 
 _BUSY_GRACE_S = 0.2  # before a step or reset in progress is interrupted at shutdown
 _MAX_REQUEST_BYTES = 1 << 30
@@ -42,64 +42,73 @@ class ProcessBackend(Backend):
         super().__init__()
         self.context = multiprocessing.get_context("forkserver")
         self.context.set_forkserver_preload(["torchrl_ext.collectors.backends.preload"])
-        self.bell = _eventfd(self)
+        self.wake_parent_fd = _eventfd(self)
         # Nothing is ever written. Workers die when the last copy of the writing end closes: see _die_with_parent.
         self.lifeline, self._held_end = self.context.Pipe(duplex=False)
         register_after_fork(self._held_end, Connection.close)
-        self._watched: tuple[list[ProcessLink], Any, dict[int, ProcessLink]] = ([], None, {})
+        self._watched: tuple[list[ProcessHandle], Any, dict[int, ProcessHandle]] = ([], None, {})
 
-    def start(self, job: Job) -> Link:
-        return ProcessLink(job, self)
+    def start(self, spec: WorkerSpec) -> WorkerHandle:
+        return ProcessHandle(spec, self)
 
-    def wait(self, links: Sequence[ProcessLink], timeout: float) -> None:
-        if self._watched[0] != links:
-            owners = {fd: link for link in links for fd in (link.connection.fileno(), link.process.sentinel)}
-            self._watched = list(links), select.poll(), owners
-            for fd in (self.bell, *owners):
+    def wait(self, handles: Sequence[ProcessHandle], timeout: float) -> None:
+        if self._watched[0] != handles:
+            owners = {fd: handle for handle in handles for fd in (handle.connection.fileno(), handle.process.sentinel)}
+            self._watched = list(handles), select.poll(), owners
+            for fd in (self.wake_parent_fd, *owners):
                 self._watched[1].register(fd, select.POLLIN)
         _, poll, owners = self._watched
         for fd, _ in poll.poll(1000 * timeout):
-            if fd == self.bell:
+            if fd == self.wake_parent_fd:
                 os.eventfd_read(fd)
             else:
                 owners[fd].receive()
 
-    def stop(self, links: Sequence[ProcessLink], timeout: float) -> None:
-        for link in links:
-            link.request(CLOSE_REQUEST)
+    def stop(self, handles: Sequence[ProcessHandle], timeout: float) -> None:
+        for handle in handles:
+            handle.request(CLOSE_REQUEST)
         began = time.monotonic()
-        for link in links:
-            link.process.join(max(began + _BUSY_GRACE_S - time.monotonic(), 0))
-        for link in links:
-            if link.words[p.PHASE] not in (p.IDLE, p.CLOSE, p.WRITE):
-                link.process.terminate()
-        for link in links:
-            link.process.join(max(began + 3 * _BUSY_GRACE_S - time.monotonic(), 0))
-            if link.words[p.PHASE] in (p.CLOSE, p.WRITE):
-                link.process.join(max(began + timeout - time.monotonic(), 0))
-            link.end()
+        for handle in handles:
+            handle.process.join(max(began + _BUSY_GRACE_S - time.monotonic(), 0))
+        for handle in handles:
+            if handle.words[c.PHASE] not in (c.IDLE, c.CLOSE, c.WRITE):
+                handle.process.terminate()
+        for handle in handles:
+            handle.process.join(max(began + 3 * _BUSY_GRACE_S - time.monotonic(), 0))
+            if handle.words[c.PHASE] in (c.CLOSE, c.WRITE):
+                handle.process.join(max(began + timeout - time.monotonic(), 0))
+            handle.end()
         self._watched = ([], None, {})
 
 
-class ProcessLink(Link):
-    def __init__(self, job: Job, backend: ProcessBackend) -> None:
-        super().__init__(job, backend.layouts)
-        self._alarm = _eventfd(self)
+class ProcessHandle(WorkerHandle):
+    def __init__(self, spec: WorkerSpec, backend: ProcessBackend) -> None:
+        super().__init__(spec, backend.layouts)
+        self._wake_worker = _eventfd(self)
         self.connection, far_end = backend.context.Pipe(duplex=False)
-        with far_end, open(os.memfd_create("torchrl_ext-job"), "wb") as parcel, _importable_main():
-            fds = map(_Passed, (backend.lifeline.fileno(), self.panel.fd, self._alarm, backend.bell, backend.shelf.fd))
-            arguments = (_Parcel(job, parcel), dict(os.environ), far_end, *fds)
+        with far_end, open(os.memfd_create("torchrl_ext-spec"), "wb") as parcel, _importable_main():
+            fds = map(
+                _Passed,
+                (
+                    backend.lifeline.fileno(),
+                    self.control.fd,
+                    self._wake_worker,
+                    backend.wake_parent_fd,
+                    backend.weight_store.fd,
+                ),
+            )
+            arguments = (_Parcel(spec, parcel), dict(os.environ), far_end, *fds)
             # Not a daemon, so that envs can start processes of their own.
-            self.process = backend.context.Process(target=_main, args=arguments, name=f"worker {job.worker}")
+            self.process = backend.context.Process(target=_main, args=arguments, name=f"worker {spec.worker}")
             self.process.start()
 
     def wake(self) -> None:
-        os.eventfd_write(self._alarm, 1)
+        os.eventfd_write(self._wake_worker, 1)
 
     def post(self, pickled: bytes) -> None:
         if len(pickled) > _MAX_REQUEST_BYTES:
             raise ValueError(f"a request to a worker has {len(pickled):,} bytes; the limit is 1 GiB")
-        p.write_sized(self.panel.fd, _request_at(self.words[p.CALLS]), pickled)
+        c.write_sized(self.control.fd, _request_at(self.words[c.REQUESTS_SENT]), pickled)
 
     def receive(self) -> None:
         alive = self.process.is_alive()
@@ -113,7 +122,7 @@ class ProcessLink(Link):
             code = self.process.exitcode or 0
             how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with code {code}"
             hint = f". {_NO_GUARD}" if code == 1 and not self.hello else ""
-            self.failure = Failure(p.PHASES[self.words[p.PHASE]], f"its process {how}{hint}")
+            self.failure = Failure(c.PHASES[self.words[c.PHASE]], f"its process {how}{hint}")
 
     def end(self) -> None:
         if self.process.exitcode != 0 and self.process.pid:
@@ -126,7 +135,7 @@ class ProcessLink(Link):
 
 
 def _request_at(number: int) -> int:
-    """Requests lie in a far, sparse part of the panel's file: a pipe would fill up before a stuck worker."""
+    """Requests lie in a far, sparse part of the control block's file: a pipe would fill up before a stuck worker."""
     return (1 << 43) + number % 8 * 2 * _MAX_REQUEST_BYTES
 
 
@@ -162,16 +171,16 @@ def _detach(duplicate: Any) -> int:
 
 
 class _Parcel:
-    """A job, pickled while its process starts: only then can locks, queues and shared tensors go along.
+    """A spec, pickled while its process starts: only then can locks, queues and shared tensors go along.
 
     It travels in a file, so that a large one does not keep the parent waiting for the child's imports.
     """
 
-    def __init__(self, job: Job, file: io.BufferedWriter) -> None:
-        self.job, self.file = job, file
+    def __init__(self, spec: WorkerSpec, file: io.BufferedWriter) -> None:
+        self.spec, self.file = spec, file
 
     def __reduce__(self) -> Any:
-        _SharingPickler(self.file).dump(self.job)
+        _SharingPickler(self.file).dump(self.spec)
         self.file.flush()
         return _Passed(self.file.fileno()).__reduce__()
 
@@ -186,28 +195,30 @@ class _SharingPickler(cloudpickle.Pickler):
         return super().reducer_override(value)
 
 
-class _Port:
-    def __init__(self, connection: Connection, panel: int, alarm: int, bell: int, shelf: int) -> None:
-        self.panel, self._shelf = p.Panel(panel), Shelf(shelf)
-        self._alarm, self._bell = alarm, bell
+class _Channel:
+    def __init__(
+        self, connection: Connection, control: int, wake_worker: int, wake_parent: int, weight_store: int
+    ) -> None:
+        self.control, self._weight_store = c.ControlBlock(control), WeightStore(weight_store)
+        self._wake_worker, self._wake_parent = wake_worker, wake_parent
         self._connection, self._requests = connection, count()
 
     def send(self, message: Any) -> None:
         self._connection.send_bytes(cloudpickle.dumps(message))
 
     def receive(self) -> bytes:
-        return p.read_sized(self.panel.fd, _request_at(next(self._requests)))
+        return c.read_sized(self.control.fd, _request_at(next(self._requests)))
 
-    def ring_bell(self) -> None:
-        os.eventfd_write(self._bell, 1)
+    def wake_parent(self) -> None:
+        os.eventfd_write(self._wake_parent, 1)
 
     def sleep(self) -> None:
-        os.eventfd_read(self._alarm)
+        os.eventfd_read(self._wake_worker)
 
     @contextmanager
     def weights(self) -> Iterator[Weights]:
-        with self._shelf.locked(write=False):
-            yield self._shelf.read(self.panel.words[p.REGION])
+        with self._weight_store.locked(write=False):
+            yield self._weight_store.read(self.control.words[c.REGION])
 
 
 def _main(parcel: int, environment: dict[str, str], connection: Connection, lifeline: int, *fds: int) -> None:
@@ -217,8 +228,8 @@ def _main(parcel: int, environment: dict[str, str], connection: Connection, life
     os.environ.update(environment)
     with open(parcel, "rb") as file:
         file.seek(0)
-        job = file.read()
-    serve(job, _Port(connection, *fds))
+        spec = file.read()
+    serve(spec, _Channel(connection, *fds))
 
 
 def _exit_on_signal(number: int, _: Any) -> None:

@@ -1,6 +1,6 @@
 """Workers as Ray actors, which share no memory or files with the parent.
 
-The parent keeps a copy of each worker's panel and ring. It sends the control words when they change, and the
+The parent keeps a copy of each worker's control block and ring. It sends the control words when they change, and the
 actor streams back the status words that have changed and the new steps.
 """
 
@@ -18,11 +18,11 @@ import ray
 from ray.util.client import ray as ray_client
 
 from torchrl_ext.batch import to_numpy
-from torchrl_ext.collectors import panel as p
-from torchrl_ext.collectors.backends.base import Backend, Link
 from torchrl_ext.collectors.backends.ray_actor import Actor, Report
-from torchrl_ext.collectors.job import CLOSE_REQUEST, Failure, Job
-from torchrl_ext.collectors.shelf import Weights
+from torchrl_ext.collectors.protocol import control as c
+from torchrl_ext.collectors.protocol.channel import Backend, WorkerHandle
+from torchrl_ext.collectors.protocol.messages import CLOSE_REQUEST, Failure, WorkerSpec
+from torchrl_ext.collectors.protocol.weights import Weights
 
 _SETTLE_S = 0.1  # the longest that a preempted batch waits for the steps still on their way
 _BUSY_GRACE_S = 0.5  # before a step or reset in progress is interrupted at shutdown
@@ -46,57 +46,57 @@ class RayBackend(Backend):
         self.weights: dict[int, Any] = {}
         self.lock = threading.RLock()  # a free run's thread and the learner's both send control words
         self._looked = monotonic()
-        blank = p.Panel()
-        before = blank.array[: p.STATUS_END].copy()
+        blank = c.ControlBlock()
+        before = blank.array[: c.STATUS_END].copy()
         blank.shift_clock(1)
-        self.is_time = blank.array[: p.STATUS_END] - before
+        self.is_time = blank.array[: c.STATUS_END] - before
 
     def check_connection(self) -> None:
         """Without one, Ray's functions would start a new cluster."""
         if _connection() != self._connection:
             raise RuntimeError("the collector's actors ended with ray.shutdown(); make a new collector")
 
-    def start(self, job: Job) -> Link:
-        return RayLink(job, self)
+    def start(self, spec: WorkerSpec) -> WorkerHandle:
+        return RayHandle(spec, self)
 
-    def wait(self, links: Sequence[RayLink], timeout: float) -> None:
+    def wait(self, handles: Sequence[RayHandle], timeout: float) -> None:
         self.check_connection()
         away = min(monotonic() - self._looked, _PING_AFTER_S / 2)  # reports may be waiting to be fetched
-        began, streams = monotonic(), {link.reports: link for link in links if not link.failure}
+        began, streams = monotonic(), {handle.reports: handle for handle in handles if not handle.failure}
         ready = list(streams) if ray.wait(list(streams), timeout=timeout)[0] else []
-        for link in links:
-            link.silence += away + monotonic() - began
+        for handle in handles:
+            handle.silence += away + monotonic() - began
         while ready and (ready := ray.wait(ready, num_returns=len(ready), timeout=0)[0]):
             ready = [stream for stream in ready if streams[stream].absorb()]
-        for link in streams.values():
-            link.watch()
+        for handle in streams.values():
+            handle.watch()
         self._looked = monotonic()
 
-    def settle(self, links: Sequence[RayLink]) -> None:
-        answering = [link for link in links if not link.pinged or monotonic() - link.pinged_since < _SETTLE_S]
-        for link in links:
-            link.wake(ping=True)
+    def settle(self, handles: Sequence[RayHandle]) -> None:
+        answering = [handle for handle in handles if not handle.pinged or monotonic() - handle.pinged_since < _SETTLE_S]
+        for handle in handles:
+            handle.wake(ping=True)
         deadline = monotonic() + _SETTLE_S
         while (left := deadline - monotonic()) > 0:
-            answering = [link for link in answering if link.pinged and not link.failure]
+            answering = [handle for handle in answering if handle.pinged and not handle.failure]
             if not answering:
                 return
             self.wait(answering, left)
 
-    def stop(self, links: Sequence[RayLink], timeout: float) -> None:
+    def stop(self, handles: Sequence[RayHandle], timeout: float) -> None:
         if _connection() != self._connection:
             return
         try:
-            for link in links:
-                link.request(CLOSE_REQUEST)
+            for handle in handles:
+                handle.request(CLOSE_REQUEST)
             # One that raised is closing its envs already; one that is lost or hangs cannot.
-            left = _unfinished([link for link in links if link.hello and not link.failure], _BUSY_GRACE_S)
+            left = _unfinished([handle for handle in handles if handle.hello and not handle.failure], _BUSY_GRACE_S)
             self.wait(left, 0)
-            raised = [link for link in links if link.failure and link.failure.traceback]
-            _unfinished(list({*raised, *(link for link in left if link.words[p.PHASE] == p.CLOSE)}), timeout)
+            raised = [handle for handle in handles if handle.failure and handle.failure.traceback]
+            _unfinished(list({*raised, *(handle for handle in left if handle.words[c.PHASE] == c.CLOSE)}), timeout)
         finally:
-            for link in links:
-                ray.kill(link.actor)
+            for handle in handles:
+                ray.kill(handle.actor)
 
     def changing_weights(self) -> AbstractContextManager[Any]:
         return self.lock
@@ -107,25 +107,25 @@ class RayBackend(Backend):
         self.weights[region] = ray.put({name: (to_numpy(t), t.dtype) for name, t in stored.items()})
         return stored
 
-    def announce_weights(self, links: Sequence[RayLink]) -> None:
-        for link in links:
-            link.announce_weights()
+    def announce_weights(self, handles: Sequence[RayHandle]) -> None:
+        for handle in handles:
+            handle.announce_weights()
 
 
-class RayLink(Link):
-    def __init__(self, job: Job, backend: RayBackend) -> None:
-        super().__init__(job, backend.layouts)
-        self._backend, settings = backend, job.settings
+class RayHandle(WorkerHandle):
+    def __init__(self, spec: WorkerSpec, backend: RayBackend) -> None:
+        super().__init__(spec, backend.layouts)
+        self._backend, settings = backend, spec.settings
         self._tick = 0.02 if settings.wait_reset else min(0.25, (settings.timeout or 1) / 4)
         self.silence = 0.0  # seconds for which the parent has looked for a report in vain
         self.pinged_since = 0.0
         self._sent = self._arrived = self._ping = 0  # numbers of control messages
         self._absorbed = 0
-        self._stamp = self._weights_from = 0  # the latest weights sent, and the first message that had them
+        self._weights_id = self._weights_from = 0  # the latest weights sent, and the first message that had them
         self._reported = self._pinged_at = monotonic_ns()
         self._offset: int | None = None  # from the actor's clock to this one
-        options = {"scheduling_strategy": "SPREAD", **backend.options[job.worker], **_OUR_OPTIONS}
-        self.actor = backend.actor_class.options(**options).remote(cloudpickle.dumps(job), settings.one_episode)
+        options = {"scheduling_strategy": "SPREAD", **backend.options[spec.worker], **_OUR_OPTIONS}
+        self.actor = backend.actor_class.options(**options).remote(cloudpickle.dumps(spec), settings.one_episode)
         self.reports = self.actor.reports.remote(self._tick)
 
     @property
@@ -134,7 +134,7 @@ class RayLink(Link):
         return self._arrived < self._ping
 
     def now(self) -> int:
-        """The latest time at which the panel is known to have held: a change would have been reported by now."""
+        """When the control block is last known to have held: a change would have been reported by now."""
         return self._reported + int(1e9 * max(self.silence - self._tick - _TRANSIT_S, 0))
 
     def unresponsive(self) -> bool:
@@ -146,13 +146,13 @@ class RayLink(Link):
             return
         if self.silence > _PING_AFTER_S and not self.pinged:
             self.wake(ping=True)
-        if self.unresponsive() and self.words[p.PHASE] in (p.IDLE, p.POLICY):
-            self.words[p.PHASE], self.words[p.SINCE] = p.STEP, self._pinged_at
+        if self.unresponsive() and self.words[c.PHASE] in (c.IDLE, c.POLICY):
+            self.words[c.PHASE], self.words[c.SINCE] = c.STEP, self._pinged_at
         self.announce_weights()
 
     def announce_weights(self) -> None:
         """One update at a time, so that none pile up. A worker without a row hears of it with its next."""
-        if self.words[p.STAMP] != self._stamp and not self.pinged and self.panel.limit.any():
+        if self.words[c.WEIGHTS_ID] != self._weights_id and not self.pinged and self.control.limit.any():
             self.wake(ping=True)
 
     def wake(self, ping: bool = False) -> None:
@@ -164,13 +164,13 @@ class RayLink(Link):
             if ping:
                 self.pinged_since = self.pinged_since if self.pinged else monotonic()
                 self._ping, self._pinged_at = self._sent, monotonic_ns()
-            limit, control = self.panel.limit.tobytes(), self.words[: p.CONTROL_END].tobytes()
-            if self.words[p.STAMP] != self._stamp:
-                self._stamp, self._weights_from = self.words[p.STAMP], self._sent
+            limit, commands = self.control.limit.tobytes(), self.words[: c.CONTROL_END].tobytes()
+            if self.words[c.WEIGHTS_ID] != self._weights_id:
+                self._weights_id, self._weights_from = self.words[c.WEIGHTS_ID], self._sent
             # Messages can overtake each other, so each names the weights until one is known to have arrived.
             # Inside a list, Ray does not fetch them for the call.
-            weights = [self._backend.weights[self.words[p.REGION]]] if self._arrived < self._weights_from else []
-            self.actor.control.remote(self._sent, control, limit, weights, self._ping)
+            weights = [self._backend.weights[self.words[c.REGION]]] if self._arrived < self._weights_from else []
+            self.actor.steer.remote(self._sent, commands, limit, weights, self._ping)
 
     def post(self, pickled: bytes) -> None:
         self._backend.check_connection()
@@ -190,7 +190,7 @@ class RayLink(Link):
         if report.chunk:
             assert self.ring
             report.chunk.append_to(self.ring)
-        self.panel.array[report.words] = report.values + offset * self._backend.is_time[report.words]
+        self.control.array[report.words] = report.values + offset * self._backend.is_time[report.words]
         self._absorbed, self._arrived = report.number, report.controlled
         self._reported, self.silence = report.now + offset, 0.0
         return not self.failure
@@ -205,13 +205,13 @@ class RayLink(Link):
         return self._offset
 
     def _fail(self, summary: str) -> bool:
-        self.failure = Failure(p.PHASES[self.words[p.PHASE]], summary)
+        self.failure = Failure(c.PHASES[self.words[c.PHASE]], summary)
         return False
 
 
-def _unfinished(links: Sequence[RayLink], timeout: float) -> list[RayLink]:
+def _unfinished(handles: Sequence[RayHandle], timeout: float) -> list[RayHandle]:
     """The workers that have not ended within `timeout` seconds."""
-    ends = {link.reports.completed(): link for link in links}
+    ends = {handle.reports.completed(): handle for handle in handles}
     return [ends[end] for end in ray.wait(list(ends), num_returns=len(ends), timeout=timeout)[1]]
 
 

@@ -1,0 +1,196 @@
+"""The methods of a collector that reach into its workers: envs, policies, seeds, weights and checkpoints."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+from torchrl_ext._private import resolve
+from torchrl_ext.checks import whole
+from torchrl_ext.collectors import arguments as check
+from torchrl_ext.collectors.parent.pool import WorkerPool
+from torchrl_ext.collectors.parent.weights import Publisher
+from torchrl_ext.collectors.protocol import control as c
+from torchrl_ext.collectors.protocol.messages import Request
+
+
+class WorkerAccess:
+    """Except for weight updates, these wait for the steps and resets that are in progress."""
+
+    num_workers: int
+    _pool: WorkerPool
+    _publisher: Publisher
+    _sends_weights: bool
+    _batches: int
+    _using_pool: Callable[[], AbstractContextManager[Any]]
+    _check_running: Callable[[], None]
+    _refreshes_before_next_step: Callable[[], bool]
+
+    def set_seed(self, seed: int, static_seed: bool = False) -> int:
+        """Seed every env and each worker's generators, and start new episodes. Returns the next unused seed."""
+        seed = whole("seed", seed, 0)
+        with self._using_pool():
+            self._pool.seed = seed
+            for place in self._pool.places():
+                seed = self._pool.ask({place: Request("seed", (seed, static_seed))})[place]
+        return seed
+
+    def reset(self, reset_idx: Sequence[bool] | None = None) -> None:
+        """Start new episodes in all workers, or in those where `reset_idx` is True."""
+        chosen = check.per_worker("reset_idx", True if reset_idx is None else reset_idx, self.num_workers)
+        with self._using_pool():
+            self._pool.abandon_episodes(i for i, wanted in enumerate(chosen) if wanted)
+
+    def update_envs(self, update: Callable[[Any], Any] | Sequence[Callable[[Any], Any] | None]) -> None:
+        """Apply `update`, or one per worker, to each env that the factory built, and start new episodes.
+
+        Spares get it too, and so do workers that are restarted later. If it returns an env, that one takes
+        the old one's place; it must have the same keys and shapes. None leaves a worker as it is.
+        """
+        updates = check.callables("update", check.per_worker("update", update, self.num_workers))
+        with self._using_pool():
+            places = [place for place in self._pool.places() if updates[place[0]]]
+            self._pool.ask({place: Request("update_envs", (updates[place[0]],)) for place in places}, remember=object())
+
+    def call_env(self, name: str, *args: Any, **kwargs: Any) -> list[Any]:
+        """Call a method of every env, spares included. Results come as from `get_distant_attr`."""
+        return self.map_fn(f"env.{name}", [args] * self.num_workers, [kwargs] * self.num_workers)
+
+    def map_fn(
+        self,
+        method_name: str,
+        list_of_args: Sequence[Sequence[Any]] | None = None,
+        list_of_kwargs: Sequence[Mapping[str, Any]] | None = None,
+    ) -> list[Any]:
+        """Call "env.method" or "policy.method" in each worker, with that worker's arguments."""
+        args = check.per_worker("list_of_args", list_of_args or [()] * self.num_workers, self.num_workers)
+        kwargs = check.per_worker("list_of_kwargs", list_of_kwargs or {}, self.num_workers)
+        return self._lookup(method_name, list(zip(args, kwargs)))
+
+    def get_distant_attr(self, attr: str) -> list[Any]:
+        """Read "env.name" or "policy.name" in worker order; a list per worker if it has several envs."""
+        return self._lookup(attr, None)
+
+    def _lookup(self, path: str, calls: Sequence[Any] | None) -> list[Any]:
+        if path.split(".")[0].split("[")[0] not in ("env", "policy"):
+            raise AttributeError(f"a worker has only 'env' and 'policy'; cannot look up {path!r}")
+        with self._using_pool():
+            places = self._pool.places(spares=calls is not None)
+            sets = any(args or kwargs for args, kwargs in calls or ())  # a call with arguments may set a task
+            found = self._pool.ask(
+                {at: Request("lookup", (path, calls and calls[at[0]])) for at in places}, sets and path
+            )
+        return [own if len(own) > 1 else own[0] for own in (found[i, 0] for i in range(self.num_workers))]
+
+    def getattr_env(self, attr: str) -> Any:
+        """An attribute of the first worker's first env, as TorchRL's trainers expect."""
+        return self._first(f"env.{attr}")
+
+    def getattr_policy(self, attr: str) -> Any:
+        return self._first(f"policy.{attr}")
+
+    def _first(self, path: str) -> Any:
+        with self._using_pool():
+            return self._pool.ask({(0, 0): Request("lookup", (path, None))})[0, 0][0]
+
+    def update_policy_weights_(
+        self,
+        policy_or_weights: Any = None,
+        *,
+        weights: Any = None,
+        policy: Any = None,
+        worker_ids: int | Sequence[int] | None = None,
+        model_id: str | None = None,
+        weights_dict: Mapping[str, Any] | None = None,
+    ) -> None:
+        """Send weights, which each worker takes whole before its next policy call. Waits for none of them.
+
+        Without weights, workers get those of `policy` and go on following it. A module, a tensordict, a state
+        dict or `{worker: weights}` reaches the chosen workers only, and stays until they get others.
+        """
+        self._check_running()
+        given = [value for value in (policy_or_weights, weights, policy, weights_dict) if value is not None]
+        if len(given) > 1:
+            raise ValueError("pass the weights in one way only")
+        workers = self._workers(worker_ids)
+        if not self._sends_weights:
+            return
+        for name, value in (weights_dict or {model_id or "policy": given[0] if given else None}).items():
+            prefix, publisher = self._prefix(name), self._publisher
+            each = type(value) is dict and value and not any(isinstance(key, str) for key in value)
+            everything = worker_ids is None and not prefix and not each and publisher.is_policy(value)
+            if everything and self._refreshes_before_next_step():
+                publisher.promise()
+                continue
+            publisher.catch_up()
+            if everything or value is None:
+                publisher.follow(workers)
+            elif each:
+                updates = [(self._workers(worker), own) for worker, own in value.items()]
+                publisher.send([update for update in updates if update[0][0] in workers], prefix)
+            else:
+                publisher.send([(workers, value)], prefix)
+
+    def _workers(self, ids: Any) -> list[int]:
+        if ids is None:
+            return list(range(self.num_workers))
+        workers = sorted({whole("worker_ids", i, 0) for i in (ids if check.is_sequence(ids) else [ids])})
+        if workers and workers[-1] >= self.num_workers:
+            raise ValueError(f"there is no worker {workers[-1]}; the collector has {self.num_workers}")
+        return workers
+
+    def _prefix(self, model_id: str) -> str:
+        """The dotted name of the part of the policy that a path such as "policy.module[0]" means."""
+        source = self._publisher.holdings[0].source
+        if model_id == "policy":
+            return ""
+        if not model_id.startswith("policy.") or source is None:
+            raise KeyError(f"model_id {model_id!r} is not a part of `policy`; change envs with update_envs()")
+        part = resolve(source, model_id.removeprefix("policy."))
+        return next(f"{name}." for name, module in source.named_modules() if module is part)
+
+    @property
+    def policy_version(self) -> int:
+        """The highest version sent to any worker."""
+        return max(self.worker_policy_versions().values())
+
+    def get_policy_version(self) -> int:
+        return self.policy_version
+
+    def worker_policy_versions(self) -> dict[int, int]:
+        return {i: holding.version for i, holding in enumerate(self._publisher.holdings)}
+
+    def state_dict(self) -> dict[str, Any]:
+        """Frame counts, weights, trajectory numbers and transform state. Episodes in progress are not saved."""
+        pool, holdings = self._pool, self._publisher.holdings
+        with self._using_pool():
+            states = pool.ask({at: Request("state_dict", (holdings[at[0]].source is None,)) for at in pool.places()})
+            own = {i: states[i, 0]["weights"] for i, holding in enumerate(holdings) if holding.source is None}
+            state: dict[str, Any] = {"iter": self._batches - 1}
+            for slot, weights in zip(pool.slots, self._publisher.state_dict(own)):
+                state[f"worker{slot.index}"] = {
+                    "frames": slot.delivered(),
+                    "episodes": max(handle.words[c.FIRST_EPISODE] + handle.words[c.STARTED] for handle in slot.handles),
+                    "envs": [states[slot.index, copy]["envs"] for copy in range(len(slot.handles))],
+                    **weights,
+                }
+            state["frames"] = sum(state[f"worker{i}"]["frames"] for i in range(self.num_workers))
+        return state
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Go on from a `state_dict`, with new episodes. The saved weights are loaded into `policy` too."""
+        pool = self._pool
+        states = [state_dict[name] for name in map("worker{}".format, range(len(state_dict))) if name in state_dict]
+        shape = len(pool.slots[0].handles), pool.settings.envs_per_worker
+        if len(states) != self.num_workers or (len(states[0]["envs"]), len(states[0]["envs"][0])) != shape:
+            raise ValueError("this state comes from a collector with other numbers of workers, envs or spares")
+        with self._using_pool():
+            self._publisher.load_state_dict(states)
+            for slot, state in zip(pool.slots, states):
+                slot.tally.frames = state["frames"]
+                for handle in slot.handles:
+                    handle.words[c.FIRST_EPISODE] = max(handle.words[c.FIRST_EPISODE], state["episodes"])
+            loads = {(i, copy): Request("load_state_dict", (states[i]["envs"][copy],)) for i, copy in pool.places()}
+            pool.ask(loads, remember="state")
+            self._batches = state_dict["iter"] + 1

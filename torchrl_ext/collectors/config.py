@@ -1,0 +1,197 @@
+"""Turn a collector's keywords into the few frozen objects that the rest of the package works with."""
+
+from __future__ import annotations
+
+import importlib.util
+import math
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torchrl.envs import EnvCreator, ExplorationType
+
+from torchrl_ext._private import share_statistics
+from torchrl_ext.checks import real, whole
+from torchrl_ext.collectors import arguments as check
+from torchrl_ext.collectors.backends.inline import InlineBackend
+from torchrl_ext.collectors.backends.process import ProcessBackend
+from torchrl_ext.collectors.envs.choose import is_env
+from torchrl_ext.collectors.output.feed import Feed
+from torchrl_ext.collectors.output.formats import Format
+from torchrl_ext.collectors.parent.rule import BatchRule
+from torchrl_ext.collectors.protocol.channel import Backend
+from torchrl_ext.collectors.protocol.messages import Settings, WorkerSpec
+from torchrl_ext.collectors.protocol.pickling import export_gym_registry
+
+
+@dataclass(frozen=True)
+class Plan:
+    specs: list[list[WorkerSpec]]  # per worker: its own, then its spares'
+    sources: list[torch.nn.Module | None]  # per worker: where its weights come from
+    frames_per_batch: int
+    rule: BatchRule
+    format: Format
+    feed: Feed | None
+    whole_episodes: bool  # only finished episodes go to the replay
+    backend: Backend
+
+
+def make_plan(given: SimpleNamespace, wait_reset: bool, rejoin: bool, spares: int) -> Plan:
+    """`given` has the constructor's arguments."""
+    factories = _factories(given)
+    workers = len(factories)
+    if check.is_sequence(given.frames_per_batch):
+        frames = check.per_worker("frames_per_batch", given.frames_per_batch, workers)
+        frames = [whole("frames_per_batch", own, 1) for own in frames]
+        total = sum(frames)
+    else:
+        total = whole("frames_per_batch", given.frames_per_batch, 1)
+        frames = [math.ceil(total / workers)] * workers
+
+    threshold = 1.0 if given.preemptive_threshold is None else given.preemptive_threshold
+    quorum = max(math.ceil(real("preemptive_threshold", threshold, 0, 1) * workers - 1e-9), 1)
+    rule = BatchRule(quorum, whole("min_steps", given.min_steps, 0), wait_reset)
+    settings = _settings(given, wait_reset, one_episode=spares > 0 or not rejoin, preempted=quorum < workers)
+    if spares and settings.envs_per_worker > 1:
+        raise ValueError("spares needs envs_per_worker=1")
+    if rule.min_steps > math.ceil(max(frames) / settings.envs_per_worker):
+        raise ValueError(f"min_steps={rule.min_steps} is more than a row holds")
+    format, feed = _format(given, workers), _feed(given)
+    whole_episodes = bool(feed and (format.trajs_per_batch or given.replay_write_mode == "trajectory"))
+    if feed and format.split_trajs:
+        raise ValueError("split_trajs cannot go with replay_buffer, which is given real steps only")
+    if feed and feed.keeps_rows and (settings.rows_may_be_short or whole_episodes or len(feed.shards) > 1):
+        raise ValueError("rows of unequal length need a replay_buffer with one-dimensional storage (ndim=1)")
+
+    makers = check.callables("policy_factory", check.per_worker("policy_factory", given.policy_factory, workers))
+    policies = check.callables("policy", check.per_worker("policy", given.policy, workers))
+    pickled, sources = check.pickled_policies(policies, sent=not all(makers))
+    kwargs = check.per_worker("create_env_kwargs", given.create_env_kwargs, workers)
+    if not all(own is None or isinstance(own, Mapping) for own in kwargs):
+        raise TypeError("create_env_kwargs must be a dict, or one dict per worker")
+    policy_devices = check.devices("policy_device", given.policy_device, given.device, workers)
+    env_devices = check.devices("env_device", given.env_device, given.device, workers)
+    backend, registry = _backend(given, workers, 1 + spares), export_gym_registry()
+    direct = feed and feed.live and backend.shares_files and not whole_episodes and format == Format()
+    copies, envs_per_row = Counter(map(id, factories)), (1 + spares) * settings.envs_per_worker
+    specs = [
+        [
+            WorkerSpec(
+                worker=i,
+                serial=copy * workers + i,
+                processes=(1 + spares) * workers,
+                make_env=factories[i],
+                env_kwargs=kwargs[i] or {},
+                shared_instance=is_env(factories[i]) and copies[id(factories[i])] * envs_per_row > 1,
+                frames=frames[i],
+                policy=pickled[i],
+                make_policy=makers[i],
+                policy_device=policy_devices[i],
+                env_device=env_devices[i],
+                settings=settings,
+                feed=feed if direct and given.backend == "process" else None,
+                gym_registry=registry,
+            )
+            for copy in range(1 + spares)
+        ]
+        for i in range(workers)
+    ]
+    return Plan(specs, sources, total, rule, format, feed, whole_episodes, backend)
+
+
+def _factories(given: SimpleNamespace) -> list[Any]:
+    factories, workers = given.create_env_fn, given.num_workers
+    if not check.is_sequence(factories):
+        if workers is None:
+            raise ValueError("pass a list of env factories, one per worker, or one factory and num_workers")
+        factories = [factories] * whole("num_workers", workers, 1)
+    elif not len(factories):
+        raise ValueError("create_env_fn is empty; a collector needs at least one worker")
+    for factory in factories:
+        if not callable(factory) and not is_env(factory):
+            raise TypeError(f"create_env_fn must hold functions that build an env, got {type(factory).__name__}")
+        if isinstance(factory, EnvCreator):
+            share_statistics(factory)
+    return list(factories)
+
+
+def _settings(given: SimpleNamespace, wait_reset: bool, one_episode: bool, preempted: bool) -> Settings:
+    if given.timeout is not None and not float(given.timeout) > 0:
+        raise ValueError(f"timeout must be a positive number of seconds or None, got {given.timeout!r}")
+    if given.timeout is not None and given.backend == "inline":
+        raise ValueError('timeout cannot interrupt a worker of backend="inline"')
+    if not isinstance(given.track_policy_version, bool):
+        raise TypeError("track_policy_version must be True or False; the collector counts the versions")
+    restart = check.one_of("on_failure", given.on_failure, ("raise", "restart")) == "restart"
+    for name in ("init_fn", "pre_collect_hook", "post_collect_hook"):
+        check.callables(name, [getattr(given, name)])
+    options, exploration = given.compile_policy, given.exploration_type
+    return Settings(
+        envs_per_worker=whole("envs_per_worker", given.envs_per_worker, 1),
+        wait_reset=wait_reset,
+        one_episode=one_episode,
+        rows_may_be_short=preempted or wait_reset or restart,
+        timeout=None if given.timeout is None else float(given.timeout),
+        max_frames_per_traj=check.limit("max_frames_per_traj", given.max_frames_per_traj),
+        exploration_type=None if exploration is None else ExplorationType(getattr(exploration, "value", exploration)),
+        track_policy_version=given.track_policy_version,
+        compile_policy=dict(options) if isinstance(options, Mapping) else {} if options else None,
+        trust_policy=bool(given.trust_policy),
+        threads=whole("num_sub_threads", given.num_sub_threads, 1),
+        default_dtype=torch.get_default_dtype(),
+        init_fn=given.init_fn,
+        pre_collect_hook=given.pre_collect_hook,
+        post_collect_hook=given.post_collect_hook,
+    )
+
+
+def _format(given: SimpleNamespace, workers: int) -> Format:
+    devices = set(check.devices("storing_device", given.storing_device, given.device, workers))
+    device = devices.pop() if len(devices) == 1 else torch.device("cpu")  # as stock does with unlike devices
+    cat = check.one_of("cat_results", given.cat_results, (None, "stack", 0, -1))
+    trajectories = None if given.trajs_per_batch is None else whole("trajs_per_batch", given.trajs_per_batch, 1)
+    if check.one_of("traj_format", given.traj_format, (None, "padded", "cat")) == "cat" and not trajectories:
+        raise ValueError("traj_format needs trajs_per_batch")
+    return Format(
+        cat_results=None if cat == "stack" or given.replay_buffer is not None else cat,
+        split_trajs=bool(given.split_trajs),
+        set_truncated=bool(given.set_truncated),
+        trajs_per_batch=trajectories,
+        traj_format=given.traj_format or "padded",
+        postproc=check.callables("postproc", [given.postproc])[0],
+        device=device if given.replay_buffer is None else None,
+    )
+
+
+def _feed(given: SimpleNamespace) -> Feed | None:
+    check.one_of("replay_write_mode", given.replay_write_mode, (None, "rollout", "trajectory"))
+    segment = given.max_segment_length
+    if given.replay_buffer is None:
+        if segment is not None or given.replay_write_mode:
+            raise ValueError("max_segment_length and replay_write_mode need replay_buffer")
+        return None
+    shards = list(given.replay_buffer) if isinstance(given.replay_buffer, (list, tuple)) else [given.replay_buffer]
+    if not shards or not all(hasattr(shard, "extend") and hasattr(shard, "sample") for shard in shards):
+        raise TypeError("replay_buffer must be a replay buffer, or a list of them")
+    return Feed(shards, None if segment is None else whole("max_segment_length", segment, 1))
+
+
+def _backend(given: SimpleNamespace, workers: int, copies: int) -> Backend:
+    if check.one_of("backend", given.backend, ("process", "inline", "ray")) != "ray":
+        if given.remote_configs is not None:
+            raise ValueError('remote_configs needs backend="ray"')
+        return ProcessBackend() if given.backend == "process" else InlineBackend()
+    require_extra("ray", "ray", 'backend="ray"')
+    from torchrl_ext.collectors.backends.ray import RayBackend
+
+    return RayBackend(check.per_worker("remote_configs", given.remote_configs or {}, workers), copies)
+
+
+def require_extra(module: str, extra: str, feature: str) -> None:
+    if importlib.util.find_spec(module) is None:
+        raise ImportError(
+            f"{feature} needs {module}: install torchrl_ext with its `{extra}` extra, torchrl_ext[{extra}]"
+        )

@@ -1,0 +1,52 @@
+"""What the worker loop asks of a group of envs."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from torchrl.envs import EnvBase
+
+from torchrl_ext.batch import Key
+from torchrl_ext.collectors.step import Step, leaves
+
+Mask = np.ndarray  # bool, one entry per env of the group, flat
+
+
+class Driver(ABC):
+    """Steps envs into a `Step`: it reads the actions there, and writes the keys under "next"."""
+
+    name: str
+    specs: EnvBase  # the group as one TorchRL env, for its specs
+    partial = False  # `step` can leave some envs out
+    resets_on_next_step = False  # an ended env is reset by the group's next step, and `reset` comes after that
+
+    def attach(self, step: Step, beat: Callable[[], None] | None, member: int | None = None) -> None:
+        """Work on `step`, or on one member's part of it. `beat` is called before each of several env calls."""
+        self.data, self.beat = step, beat
+        self.at = ... if member is None else (member, ...)
+
+    @abstractmethod
+    def seed(self, seed: int, static: bool) -> int:
+        """Seed the envs as `EnvBase.set_seed` does, and return the next seed."""
+
+    @abstractmethod
+    def start(self) -> None:
+        """Reset every env, whatever its state."""
+
+    @abstractmethod
+    def reset(self, ended: Mask) -> None:
+        """Reset the envs whose episodes ended."""
+
+    @abstractmethod
+    def step(self, active: Mask | None) -> None:
+        """Step the active envs; None means all."""
+
+    def carry(self) -> None:
+        """Called after a stored step was carried over, for what that leaves out."""
+        return
+
+    def random_actions(self) -> dict[Key, Any]:
+        return leaves(self.specs.rand_action())

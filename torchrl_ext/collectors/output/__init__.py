@@ -1,0 +1,1 @@
+"""From the workers' rings to batches, or to a replay."""

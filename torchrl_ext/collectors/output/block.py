@@ -1,0 +1,146 @@
+"""Rows of steps as arrays, and the padding that the batch convention asks for."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+import torch
+from tensordict import TensorDict
+
+from torchrl_ext.batch import (
+    CUT,
+    DONE,
+    MASK,
+    SHIFTED_VALID,
+    TRAJ_IDS,
+    TRUNCATED,
+    WORKER_ID,
+    Arrays,
+    cut_rows,
+    is_blank_in_bubble,
+    nest,
+)
+from torchrl_ext.collectors.protocol.record import Layout, to_leaf, with_classes
+from torchrl_ext.collectors.protocol.ring import Span
+
+
+@dataclass
+class Row:
+    """What one worker gives to a batch. `filler` is the step that its envs repeat if they have none."""
+
+    worker: int
+    layout: Layout
+    shape: tuple[int, ...]
+    spans: list[Span] = field(default_factory=list)
+    filler: Span | Arrays | None = None
+
+
+@dataclass(frozen=True)
+class Block:
+    """Arrays of shape `[rows, time, ...]`, of which each row's first `counts` steps are real."""
+
+    layout: Layout
+    shape: tuple[int, ...]  # the batch dimensions that the rows stand for
+    arrays: Arrays
+    counts: np.ndarray
+
+    @property
+    def length(self) -> int:
+        return self.arrays[MASK].shape[1]
+
+    def cut(self, rows: np.ndarray, columns: np.ndarray) -> None:
+        if TRUNCATED not in self.arrays:
+            self.arrays[TRUNCATED] = np.zeros_like(self.arrays[DONE])
+        cut_rows(self.arrays, (rows, columns))
+
+    def cut_ends(self) -> Block:
+        """Cut every row at its last real step."""
+        rows = self.counts.nonzero()[0]
+        self.cut(rows, self.counts[rows] - 1)
+        return self
+
+    def pad(self) -> Block:
+        """Turn what follows each row's real steps into a bubble, and mark the batch as one that can have them."""
+        arrays, counts = self.arrays, self.counts
+        short = ((counts > 0) & (counts < self.length)).nonzero()[0]
+        rows, columns = np.nonzero(~arrays[MASK])
+        if len(rows):
+            last = np.maximum(counts[rows] - 1, 0)
+            for key, array in arrays.items():
+                blank = array.dtype != object and (is_blank_in_bubble(key) or key in self.layout.rewards)
+                array[rows, columns] = 0 if blank else -1 if key == TRAJ_IDS else array[rows, last]
+        self.cut(short, counts[short] - 1)
+        arrays[SHIFTED_VALID] = arrays[MASK].copy()
+        return self
+
+    def real(self, chosen: np.ndarray | None = None) -> Block:
+        """The real steps, or the `chosen` ones, as one row."""
+        mask = self.arrays[MASK] if chosen is None else chosen
+        if mask.all():
+            arrays = {key: a.reshape(1, mask.size, *a.shape[2:]) for key, a in self.arrays.items()}
+        else:
+            arrays = {key: array[mask][None] for key, array in self.arrays.items()}
+        return Block(self.layout, (), arrays, np.array([np.count_nonzero(mask)]))
+
+    def regroup(self, counts: np.ndarray, order: np.ndarray | None = None) -> Block:
+        """Deal the steps of a single row, taken in `order`, to rows of `counts` steps. Still to be padded."""
+        columns = np.arange(counts.max())
+        index = np.minimum((counts.cumsum() - counts)[:, None] + columns, self.length - 1)
+        arrays = {key: a[0][index if order is None else order[index]] for key, a in self.arrays.items()}
+        arrays[MASK] = columns < counts[:, None]
+        return replace(self, shape=(len(counts),), arrays=arrays, counts=counts)
+
+    def tensordict(self) -> TensorDict:
+        shape, dtypes = (*self.shape, self.length), self.layout.dtypes
+        leaves = {}
+        for key, array in self.arrays.items():
+            array = array.reshape(shape + array.shape[2:])
+            leaves[key] = to_leaf(array, dtypes[key]) if key in dtypes else torch.from_numpy(array)
+        return with_classes(nest(leaves, shape, dict(self.layout.groups)), self.layout.classes)
+
+
+def gather(rows: Sequence[Row], length: int, stacked: bool = True) -> Block:
+    """Copy rows of one layout out of their rings. The result has a leading worker dimension if `stacked`."""
+    layout, sizes = rows[0].layout, [math.prod(row.shape) for row in rows]
+    total = sum(sizes)
+    arrays = {
+        f.key: np.empty((total, length, *f.shape), f.numpy_dtype)
+        for f in layout.fields
+        if f.dtype is None or not f.private
+    }
+    counts, first = np.zeros(total, np.int64), 0
+    for row, size in zip(rows, sizes):
+        own = counts[first : first + size]
+        if isinstance(row.filler, Span):
+            row.filler.copy_to(arrays, first, own)
+        elif row.filler:
+            for key, array in arrays.items():
+                array[first : first + size, 0] = row.filler[key]
+        for span in row.spans:
+            span.copy_to(arrays, first, own)
+            own += span.stop - span.start
+        first += size
+    arrays[MASK] = mask = np.arange(length) < counts[:, None]
+    arrays[CUT] = np.zeros((total, length), bool)
+    arrays[WORKER_ID] = np.repeat([row.worker for row in rows], np.multiply(sizes, length)).reshape(total, length)
+    block = Block(layout, (len(rows), *rows[0].shape) if stacked else rows[0].shape, arrays, counts)
+    # An episode that was abandoned (a restart, new envs) must not seem to run on into the next one.
+    ids = arrays[TRAJ_IDS]
+    changes = (ids[:, 1:] != ids[:, :-1]) & mask[:, 1:]
+    abandoned = changes & ~arrays[DONE].reshape(total, length, -1)[:, :-1].any(-1)
+    if abandoned.any():
+        block.cut(*abandoned.nonzero())
+    return block
+
+
+def join(blocks: Sequence[Block]) -> Block:
+    """Single rows, end to end."""
+    if len(blocks) == 1:
+        return blocks[0]
+    if any(block.layout != blocks[0].layout for block in blocks):
+        raise ValueError("cat_results, split_trajs and trajs_per_batch need workers with the same keys and shapes")
+    arrays = {key: np.concatenate([block.arrays[key] for block in blocks], 1) for key in blocks[0].arrays}
+    return replace(blocks[0], arrays=arrays, counts=np.array([sum(block.length for block in blocks)]))

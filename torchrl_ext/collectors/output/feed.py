@@ -1,0 +1,88 @@
+"""Write steps to one replay buffer or to several shards, never a bubble among them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from tensordict import TensorDictBase
+
+from torchrl_ext.batch import CUT, EPISODE_STEP, MASK, TRAJ_IDS, WORKER_ID, SequenceSink
+from torchrl_ext.collectors.output.block import Block
+
+
+class Feed:
+    """Each writing process has its own copy, and deals its episodes to the shards in turn."""
+
+    def __init__(self, shards: Sequence[Any], max_segment_length: int | None) -> None:
+        self.shards, self.max_segment_length = shards, max_segment_length
+        self.live = all(isinstance(shard, SequenceSink) for shard in shards)  # any process can write
+        self.keeps_rows = any(getattr(getattr(shard, "storage", None), "ndim", 1) > 1 for shard in shards)
+        self.keeps_rows &= not self.live
+        self.next_shard = 0
+        self._dealt: dict[Any, tuple[Any, int]] = {}  # env -> its latest trajectory, and that one's turn
+
+    def write(self, block: Block, finish: Callable[[TensorDictBase], TensorDictBase] | None = None) -> None:
+        """Write the real steps. `finish` is applied to each tensordict first."""
+        if not block.counts.any():
+            return
+        if self.keeps_rows:
+            data = replace(block, shape=(len(block.counts),)).tensordict()
+            self.shards[0].extend(finish(data) if finish else data)
+            return
+        if self.max_segment_length:
+            self._end_segments(block)
+        if len(self.shards) > 1:
+            shard = self._deal(block)
+            parts = [block.cut_ends().real(shard == i) for i in range(len(self.shards))]
+        elif self.live and not finish and block.arrays[MASK].all():
+            parts = [block]
+        else:
+            parts = [block.cut_ends().real()]
+        for buffer, part in zip(self.shards, parts):
+            if part.length:
+                buffer.extend(finish(part.tensordict()) if finish else part.tensordict())
+
+    def _end_segments(self, block: Block) -> None:
+        """A truncation that, unlike a cut, the replay keeps."""
+        at = np.nonzero(block.arrays[MASK] & ((block.arrays[EPISODE_STEP] + 1) % self.max_segment_length == 0))
+        block.cut(*at)
+        block.arrays[CUT][at] = False
+
+    def _deal(self, block: Block) -> np.ndarray:
+        """The shard of each step; -1 in bubbles."""
+        arrays, envs = block.arrays, np.count_nonzero(block.arrays[WORKER_ID][:, 0] == block.arrays[WORKER_ID][0, 0])
+        segment, position = np.divmod(arrays[EPISODE_STEP], self.max_segment_length or 1 << 62)
+        begins = position == 0
+        begins[:, 0] = True
+        shard = np.full(begins.shape, -1)
+        for row, column in np.argwhere(begins & arrays[MASK]).tolist():
+            env, trajectory = (arrays[WORKER_ID][row, 0], row % envs), arrays[TRAJ_IDS][row, column]
+            if self._dealt.get(env, (None, 0))[0] != trajectory:
+                self._dealt[env] = trajectory, self.next_shard
+                self.next_shard += 1
+            shard[row, column : block.counts[row]] = (self._dealt[env][1] + segment[row, column]) % len(self.shards)
+        return shard
+
+    def check_reaches_min_size(self, frames: float) -> None:
+        """Refuse to hold a throttled learner to a `min_size` that these frames cannot reach."""
+        shards = [shard for shard in self.shards if self.live and shard.samples_per_insert]
+        missing = sum(max(shard.min_size - shard.write_count, 0) for shard in shards)
+        if frames < missing:
+            raise ValueError(f"total_frames leaves {frames} frames to write, but min_size needs {missing} more")
+
+    def wait_to_write(self, timeout: float) -> bool:
+        """One hungry shard is enough: learners that step together would otherwise wait for each other forever."""
+        if not self.live or any(shard.wait_to_write(0) for shard in self.shards):
+            return True
+        return timeout > 0 and any(shard.wait_to_write(timeout / len(self.shards)) for shard in self.shards)
+
+    @contextmanager
+    def writing(self, chunk_steps: int) -> Iterator[None]:
+        with ExitStack() as stack:
+            for shard in self.shards if self.live else ():
+                stack.enter_context(shard.writing(chunk_steps))
+            yield

@@ -1,0 +1,117 @@
+"""From the workers' rows to what the caller asked for: a stack, a join, or whole trajectories."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from itertools import pairwise
+
+import numpy as np
+import torch
+from tensordict import LazyStackedTensorDict, TensorDictBase
+
+from torchrl_ext.batch import DONE, MASK, TRAJ_IDS
+from torchrl_ext.collectors.output.block import Block, Row, gather, join
+
+
+@dataclass(frozen=True)
+class Format:
+    cat_results: int | None = None
+    split_trajs: bool = False
+    set_truncated: bool = False
+    trajs_per_batch: int | None = None
+    traj_format: str = "padded"
+    postproc: Callable[[TensorDictBase], TensorDictBase] | None = None
+    device: torch.device | None = None
+
+    @property
+    def stacked(self) -> bool:
+        return self.cat_results is None and not self.split_trajs and not self.trajs_per_batch
+
+
+class Formatter:
+    """Makes batches. It holds unfinished episodes if only whole ones are wanted."""
+
+    def __init__(self, format: Format, length: int, bubbles: bool) -> None:
+        self.format, self.length, self.bubbles = format, length, bubbles
+        self._open: dict[tuple[int, int], list[Block]] = {}
+        self._whole: list[Block] = []
+
+    def blocks(self, rows: Sequence[Row]) -> list[Block]:
+        """One block for all the rows if they are alike, else one for each."""
+        if all(
+            (row.layout is rows[0].layout or row.layout == rows[0].layout) and row.shape == rows[0].shape
+            for row in rows
+        ):
+            blocks = [gather(rows, self.length)]
+        else:
+            blocks = [gather([row], self.length, stacked=False) for row in rows]
+        for block in blocks if self.format.set_truncated else ():
+            block.cut_ends()
+        return blocks
+
+    def batches(self, rows: Sequence[Row]) -> list[TensorDictBase]:
+        format = self.format
+        if format.trajs_per_batch:
+            made = [self._trajectories(episodes) for episodes in self.episodes(rows, format.trajs_per_batch)]
+        elif format.stacked:
+            parts = [(block.pad() if self.bubbles else block).tensordict() for block in self.blocks(rows)]
+            made = parts if len(parts) == 1 else [LazyStackedTensorDict(*parts, stack_dim=0)]
+        elif format.split_trajs:
+            steps = join([block.real() for block in self.blocks(rows)])
+            made = [steps.regroup(np.diff(_bounds(steps.arrays[TRAJ_IDS][0]))).pad().tensordict()]
+        else:
+            made = [self._concatenated(rows).tensordict()]
+        return [self.finish(batch) for batch in made]
+
+    def finish(self, batch: TensorDictBase) -> TensorDictBase:
+        if self.format.device is not None:
+            batch = batch.to(self.format.device)
+        return batch if self.format.postproc is None else self.format.postproc(batch)
+
+    def _concatenated(self, rows: Sequence[Row]) -> Block:
+        blocks, shape = self.blocks(rows), rows[0].shape
+        if shape and self.format.cat_results == 0:  # along the envs: time is not joined
+            if len(blocks) > 1:
+                raise ValueError("cat_results=0 needs workers with the same keys and shapes")
+            block = blocks[0].pad() if self.bubbles else blocks[0]
+            return replace(block, shape=(len(rows) * shape[0], *shape[1:]))
+        steps, envs = join([block.cut_ends().real() for block in blocks]), math.prod(shape)
+        if envs > 1:
+            counts = np.concatenate([block.counts for block in blocks])
+            env = np.repeat(np.arange(len(counts)) % envs, counts)
+            steps = steps.regroup(np.bincount(env, minlength=envs), np.argsort(env, kind="stable"))
+        return replace(steps.pad() if self.bubbles else steps, shape=shape)
+
+    def episodes(self, rows: Sequence[Row], size: int | None) -> list[list[Block]]:
+        """The episodes that are now whole, in groups of `size`, or all in one. Abandoned ones are dropped."""
+        for row in rows:
+            block = self.blocks([row])[0]
+            for env, count in enumerate(block.counts):
+                ids = block.arrays[TRAJ_IDS][env, :count]
+                bounds = _bounds(ids)
+                for start, stop in pairwise(bounds) if count else ():
+                    arrays = {key: array[env : env + 1, start:stop] for key, array in block.arrays.items()}
+                    parts = self._open.pop((row.worker, env), [])
+                    parts = parts if parts and parts[0].arrays[TRAJ_IDS][0, 0] == ids[start] else []
+                    parts.append(Block(block.layout, (), arrays, np.array([stop - start])))
+                    if arrays[DONE][0, -1].any():
+                        self._whole.append(join(parts))
+                    else:
+                        self._open[row.worker, env] = parts
+        size = size or max(len(self._whole), 1)
+        ready = len(self._whole) // size * size
+        whole, self._whole = self._whole[:ready], self._whole[ready:]
+        return [whole[i : i + size] for i in range(0, ready, size)]
+
+    def _trajectories(self, episodes: list[Block]) -> TensorDictBase:
+        steps = join(episodes)
+        if self.format.traj_format == "cat":
+            return steps.tensordict().contiguous()
+        return steps.regroup(np.array([episode.arrays[MASK].size for episode in episodes])).pad().tensordict()
+
+
+def _bounds(ids: np.ndarray) -> np.ndarray:
+    """Where each run of equal ids starts, and then their number."""
+    return np.concatenate([[0], np.flatnonzero(ids[1:] != ids[:-1]) + 1, [len(ids)]])

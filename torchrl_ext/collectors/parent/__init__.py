@@ -1,0 +1,1 @@
+"""The parent's side: workers, rows, weights and statistics."""

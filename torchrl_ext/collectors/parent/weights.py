@@ -1,0 +1,180 @@
+"""Which weights each worker should have, and sending them."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import count
+from typing import Any
+
+import numpy as np
+import torch
+from tensordict import TensorDictBase
+
+from torchrl_ext.collectors.parent.pool import WorkerPool
+from torchrl_ext.collectors.protocol import control as c
+from torchrl_ext.collectors.protocol.weights import Weights, named_tensors
+
+
+@dataclass
+class _Holding:
+    source: torch.nn.Module | None  # the caller's policy
+    region: int | None = None
+    version: int = 0
+    pinned: bool = False  # it has weights that were sent to it, and does not follow `source`
+
+
+class Publisher:
+    """Workers with the same weights share one snapshot. A worker's version counts its changes."""
+
+    def __init__(self, pool: WorkerPool, sources: Sequence[torch.nn.Module | None]) -> None:
+        self.pool = pool
+        self.holdings = [_Holding(source) for source in sources]
+        self._stored: dict[int | None, Weights] = {None: {}}
+        self._weights_ids, self._promised = count(1), False
+        self.follow([i for i, source in enumerate(sources) if source is not None], step=0)
+
+    def refresh(self) -> None:
+        """Send the policy's weights to the workers that follow it, if they have changed."""
+        if self.catch_up():
+            return
+        following = [i for i, holding in enumerate(self.holdings) if holding.source is not None and not holding.pinned]
+        for workers in self._groups(following, lambda holding: (id(holding.source), holding.region)):
+            holding = self.holdings[workers[0]]
+            assert holding.source is not None
+            current, stored = named_tensors(holding.source), self._stored[holding.region]
+            if not all(torch.equal(tensor.cpu(), stored[name]) for name, tensor in current.items()):
+                self._put(workers, current, 1)
+
+    def promise(self) -> None:
+        """An update from the policy to all, whose copy is left to `catch_up`: the next batch would repeat it."""
+        self._promised = True
+        for holding in self.holdings:
+            holding.version, holding.pinned = holding.version + 1, False
+
+    def catch_up(self) -> bool:
+        promised, self._promised = self._promised, False
+        if promised:
+            self.follow(range(len(self.holdings)), step=0)
+        return promised
+
+    def is_policy(self, weights: Any) -> bool:
+        """Whether `weights` is None, or the tensors of the one policy that all workers have."""
+        source = self.holdings[0].source
+        if source is None or any(holding.source is not source for holding in self.holdings):
+            return False
+        own, given = named_tensors(source), {} if weights is None else _flatten(weights, "")
+        return all(name in own and own[name].data_ptr() == tensor.data_ptr() for name, tensor in given.items())
+
+    def follow(self, workers: Iterable[int], step: int = 1) -> None:
+        """Send the policy's weights, and go on following it."""
+        for group in self._groups(workers, lambda holding: id(holding.source)):
+            source = self.holdings[group[0]].source
+            if source is None and self.pool.slots[group[0]].hello.weight_shapes:
+                raise ValueError("the policy comes from policy_factory, so pass the weights to send")
+            self._put(group, self._checked(group, named_tensors(source)) if source is not None else {}, step)
+            for worker in group:
+                self.holdings[worker].pinned = False
+
+    def send(self, updates: Sequence[tuple[Sequence[int], Any]], prefix: str) -> None:
+        """Send each set of weights to its workers, where they stay. If any set is wrong, none is sent."""
+        checked = [(workers, self._checked(workers, _flatten(given, prefix))) for workers, given in updates]
+        for workers, weights in checked:
+            self._put(workers, weights, 1)
+            for worker in workers:
+                self.holdings[worker].pinned = True
+
+    def _checked(self, workers: Sequence[int], weights: Weights) -> Weights:
+        for worker in workers:
+            shapes = self.pool.slots[worker].hello.weight_shapes
+            for name, tensor in weights.items():
+                if name not in shapes:
+                    raise KeyError(f"worker {worker}'s policy has no weight {name!r}; it has {list(shapes)}")
+                if shapes[name] not in (None, tensor.shape) or tensor.is_meta:
+                    raise ValueError(
+                        f"weight {name!r}: worker {worker} expects values of shape {shapes[name]}, "
+                        f"got {tuple(tensor.shape)} on {tensor.device}"
+                    )
+        return weights
+
+    def _groups(self, workers: Iterable[int], key: Callable[[_Holding], Hashable]) -> list[list[int]]:
+        groups = defaultdict(list)
+        for worker in workers:
+            groups[key(self.holdings[worker])].append(worker)
+        return list(groups.values())
+
+    def _put(self, workers: Sequence[int], weights: Weights, step: int) -> None:
+        """A snapshot keeps what a partial update leaves out, because a worker may have skipped the one before."""
+        pool = self.pool
+
+        def kept(holding: _Holding) -> int | None:
+            return None if self._stored[holding.region].keys() <= weights.keys() else holding.region
+
+        with pool.lock:
+            for group in self._groups(workers, kept):
+                old = self._stored[kept(self.holdings[group[0]])]
+                whole = {**{name: old[name].clone() for name in old if name not in weights}, **weights}
+                handles, weights_id = (
+                    [handle for worker in group for handle in pool.slots[worker].handles],
+                    next(self._weights_ids),
+                )
+                with pool.backend.changing_weights():
+                    busy = {holding.region for i, holding in enumerate(self.holdings) if i not in group}
+                    busy |= {handle.words[c.IN_USE] - 1 for handle in pool.handles}
+                    region = next(region for region in count() if region not in busy)
+                    self._stored[region] = pool.backend.store_weights(region, whole)
+                    for worker in group:
+                        self.holdings[worker].region = region
+                        self.holdings[worker].version += step
+                    for handle in handles:
+                        handle.words[c.REGION], handle.words[c.VERSION] = (
+                            region,
+                            self.holdings[handle.spec.worker].version,
+                        )
+                        handle.words[c.WEIGHTS_ID] = weights_id
+                pool.backend.announce_weights(handles)
+
+    def state_dict(self, own: Mapping[int, Weights]) -> list[dict[str, Any]]:
+        """`own` has the weights of the workers whose policy came from a factory. Equal weights are held once."""
+        copies: dict[Hashable, Weights] = {}
+
+        def copy(key: Hashable, weights: Weights) -> Weights:
+            if key not in copies:
+                copies[key] = {name: tensor.detach().to("cpu", copy=True) for name, tensor in weights.items()}
+            return copies[key]
+
+        return [
+            {
+                "policy": copy(id(h.source), named_tensors(h.source)) if h.source is not None else {},
+                "weights": own[i] if i in own else copy(h.region, self._stored[h.region]),
+                "version": h.version,
+                "pinned": h.pinned,
+            }
+            for i, h in enumerate(self.holdings)
+        ]
+
+    def load_state_dict(self, states: Sequence[Mapping[str, Any]]) -> None:
+        for worker, state in enumerate(states):
+            self._checked([worker], {**state["policy"], **state["weights"]})
+        for worker, (holding, state) in enumerate(zip(self.holdings, states)):
+            holding.version, holding.pinned = state["version"], state["pinned"]
+            for name, tensor in named_tensors(holding.source).items() if holding.source is not None else ():
+                if name in state["policy"]:
+                    tensor.detach().copy_(state["policy"][name])
+            self._put([worker], state["weights"], 0)
+
+
+def _flatten(weights: Any, prefix: str) -> dict[str, torch.Tensor]:
+    """A module, a tensordict or a state dict, as tensors by dotted name."""
+    if isinstance(weights, torch.nn.Module) and not isinstance(weights, TensorDictBase):
+        weights = named_tensors(weights)
+    if not isinstance(weights, (Mapping, TensorDictBase)):
+        raise TypeError(f"weights must be a module, a tensordict or a state dict, not {type(weights).__name__}")
+    flat = {}
+    for name, value in weights.items():
+        if isinstance(value, (torch.Tensor, np.ndarray)):
+            flat[prefix + name] = torch.as_tensor(value)
+        elif isinstance(value, (Mapping, TensorDictBase)):
+            flat.update(_flatten(value, f"{prefix}{name}."))
+    return flat

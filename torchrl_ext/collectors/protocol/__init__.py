@@ -1,0 +1,1 @@
+"""All that crosses between the parent and its workers."""

@@ -1,0 +1,122 @@
+"""What the parent tells a worker at its start, and the messages that come back."""
+
+from __future__ import annotations
+
+import pickle
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from torchrl_ext.batch import Arrays, Key
+from torchrl_ext.collectors.protocol.record import Layout
+
+# WaitResetCollector waits this long for a worker's resets in one batch, so that quick ones leave no bubble.
+RESET_GRACE_NS = 25_000_000
+# Until so many resets in a row were that quick, a worker passes its steps on before each.
+QUICK_RESETS_TRUSTED = 8
+
+
+class WorkerError(RuntimeError):
+    """A worker raised, died or timed out. The message has the original one, and its traceback."""
+
+    def __init__(self, message: str, worker: int | None = None, phase: str | None = None) -> None:
+        super().__init__(message)
+        self.worker, self.phase = worker, phase
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The same for every worker."""
+
+    envs_per_worker: int
+    wait_reset: bool
+    one_episode: bool  # a worker gives its row up when its episode ends
+    rows_may_be_short: bool  # a row can be taken before it is full
+    timeout: float | None
+    max_frames_per_traj: int | None
+    exploration_type: Any
+    track_policy_version: bool
+    compile_policy: Mapping[str, Any] | None
+    trust_policy: bool
+    threads: int
+    default_dtype: torch.dtype
+    init_fn: Callable[[], Any] | None
+    pre_collect_hook: Callable[[], Any] | None
+    post_collect_hook: Callable[[Any], Any] | None
+
+
+@dataclass(frozen=True)
+class Request:
+    """A method of the worker's `RequestHandler` to call."""
+
+    method: str
+    args: tuple[Any, ...] = ()
+
+
+@dataclass(frozen=True)
+class WorkerSpec:
+    worker: int
+    serial: int  # of this process among the collector's `processes`, spares included
+    processes: int
+    make_env: Any
+    env_kwargs: Mapping[str, Any]
+    shared_instance: bool  # `make_env` is an env, and others have copies of it with the same generator
+    frames: int
+    policy: bytes | None
+    make_policy: Callable[[], Any] | None
+    policy_device: torch.device | None
+    env_device: torch.device | None
+    settings: Settings
+    feed: Any  # the `Feed` through which the worker writes to a replay itself, or None
+    gym_registry: Mapping[str, bytes]
+    restarts: int = 0
+    history: tuple[Request, ...] = ()  # what a restarted worker has missed
+
+
+@dataclass(frozen=True)
+class Hello:
+    """The envs are built."""
+
+    shape: tuple[int, ...]
+    length: int
+    counters: int
+    resets_on_next_step: bool
+    driver: str
+    env_layout: Layout
+    weight_shapes: Mapping[str, tuple[int, ...] | None]
+
+
+@dataclass(frozen=True)
+class Example:
+    """The first observation and action, for bubbles to repeat until the worker has taken a real one."""
+
+    layout: Layout
+    arrays: Arrays
+
+
+@dataclass(frozen=True)
+class Sealed:
+    """The first step is about to be stored, in this layout."""
+
+    layout: Layout
+
+
+@dataclass(frozen=True)
+class Reply:
+    value: bytes
+
+
+@dataclass(frozen=True)
+class Failure:
+    """An exception as text, which can always be sent. The worker survives one that answers a request."""
+
+    phase: str
+    summary: str
+    traceback: str = ""
+    fatal: bool = True
+
+
+CLOSE_REQUEST = pickle.dumps(Request("close"))
+VERSION_KEYS: tuple[Key, Key] = (("policy_version",), ("next", "policy_version"))

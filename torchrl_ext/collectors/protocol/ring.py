@@ -1,0 +1,111 @@
+"""A worker's finished steps, in shared memory.
+
+Step n of an env lies in slot `n % capacity`. The worker writes a step and then publishes its count, so the
+parent can take a prefix at any moment. A step that ends later stays where it is, and opens the next row.
+"""
+
+from __future__ import annotations
+
+import mmap
+import os
+import pickle
+from dataclasses import dataclass
+from typing import Any
+
+import cloudpickle
+import numpy as np
+from tensordict import TensorDictBase
+
+from torchrl_ext.batch import Arrays, to_numpy
+from torchrl_ext.collectors.protocol.control import CONTROL_BYTES, ControlBlock, read_sized, write_sized
+from torchrl_ext.collectors.protocol.record import Layout
+
+# Non-tensor data is pickled into a far, sparse part of the same file.
+_NOTES_AT = 1 << 44
+MAX_NOTE_BYTES = 1 << 26
+
+
+def check_fits(size: int, what: str) -> None:
+    memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    if size > memory:
+        raise MemoryError(f"{what} needs {size:,} bytes, and this machine has {memory:,}; lower frames_per_batch")
+
+
+class Ring:
+    def __init__(self, control: ControlBlock, layout: Layout, envs: int, length: int) -> None:
+        self.control, self.layout, self.envs = control, layout, envs
+        self.capacity = max(length, 2)  # a step in flight must not overwrite the latest, which bubbles repeat
+        size = envs * self.capacity * layout.record_bytes
+        check_fits(size, "one worker's row")
+        if os.fstat(control.fd).st_size < CONTROL_BYTES + size:
+            os.ftruncate(control.fd, CONTROL_BYTES + size)
+        memory = mmap.mmap(control.fd, size, offset=CONTROL_BYTES)
+        self.records = np.frombuffer(memory, np.uint8).reshape(envs, self.capacity, -1)
+        private = {field.key for field in layout.fields if field.private}
+        self.views = {key: view for key, view in layout.views(self.records).items() if key not in private}
+
+    def store(self, records: np.ndarray, arrays: Arrays, count: Any, envs: Any = slice(None)) -> None:
+        """Write the step of the chosen envs as their step number `count`."""
+        slots = count % self.capacity
+        self.records[envs, slots] = records[envs]
+        if self.layout.objects:
+            values = [arrays[f.key].reshape(self.envs, *f.shape) for f in self.layout.objects]
+            for env, slot in np.broadcast(np.arange(self.envs)[envs], slots):
+                self.write_note(env, slot, cloudpickle.dumps([value[env, ...] for value in values]))
+
+    def write_note(self, env: int, slot: int, note: bytes) -> None:
+        if len(note) + 8 > MAX_NOTE_BYTES:
+            raise ValueError(f"one step has {len(note):,} bytes of non-tensor data; the limit is 64 MiB")
+        write_sized(self.control.fd, self._note_at(env, slot), note)
+
+    def read_note(self, env: int, slot: int) -> bytes:
+        return read_sized(self.control.fd, self._note_at(env, slot))
+
+    def _note_at(self, env: int, slot: int) -> int:
+        return _NOTES_AT + (int(env) * self.capacity + int(slot)) * MAX_NOTE_BYTES
+
+
+@dataclass(frozen=True)
+class Span:
+    """Steps `start` to `stop` of a ring: one count each for envs that step together, or one per env."""
+
+    ring: Ring
+    start: np.ndarray
+    stop: np.ndarray
+
+    def places(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The env, the position in the span and the ring slot of every step."""
+        start, stop = (np.broadcast_to(count, self.ring.envs) for count in (self.start, self.stop))
+        env, position = np.nonzero(np.arange((stop - start).max()) < (stop - start)[:, None])
+        return env, position, (start[env] + position) % self.ring.capacity
+
+    def last(self) -> Span:
+        return Span(self.ring, np.maximum(self.stop - 1, 0), np.maximum(self.stop, 1))
+
+    def copy_to(self, out: Arrays, row: int, column: np.ndarray) -> None:
+        """Copy into arrays of shape `[rows, time, ...]`: the first env to `row`, each from its `column` on."""
+        ring = self.ring
+        if len(self.start) == 1:
+            rows, at = slice(row, row + ring.envs), int(column[0])
+            slot, left = int(self.start[0]) % ring.capacity, int(self.stop[0] - self.start[0])
+            while left:
+                n = min(left, ring.capacity - slot)
+                to, source = (rows, slice(at, at + n)), (slice(None), slice(slot, slot + n))
+                for key, view in ring.views.items():
+                    out[key][to] = view[source]
+                slot, at, left = 0, at + n, left - n
+            if not ring.layout.objects:
+                return
+        env, position, slots = self.places()
+        to_rows, to_columns = row + env, np.broadcast_to(column, ring.envs)[env] + position
+        for key, view in ring.views.items() if len(self.start) > 1 else ():
+            out[key][to_rows, to_columns] = view[env, slots]
+        for i in range(len(env)) if ring.layout.objects else ():
+            for field, value in zip(ring.layout.objects, pickle.loads(ring.read_note(env[i], slots[i]))):
+                out[field.key][to_rows[i], to_columns[i], ...] = value
+
+    def copy_from(self, data: TensorDictBase) -> None:
+        """Write back the tensors of these steps, given as `[*envs, time]`."""
+        env, position, slots = self.places()
+        for key, view in self.ring.views.items():
+            view[env, slots] = to_numpy(data.get(key)).reshape(len(view), -1, *view.shape[2:])[env, position]

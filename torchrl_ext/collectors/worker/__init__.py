@@ -1,0 +1,1 @@
+"""The worker's side: one loop, and the requests that it serves."""

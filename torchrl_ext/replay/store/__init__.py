@@ -1,0 +1,1 @@
+"""The replay's files, and the structures in them."""

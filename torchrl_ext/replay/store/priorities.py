@@ -1,0 +1,73 @@
+"""Priorities: a sum tree over the log's slots, and the arithmetic that turns errors into its weights."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+FAN_OUT = 32
+LEAST_PRIORITY = 1e-12  # stands in for zero, since a weight of zero means that no window starts here
+MOST_WEIGHT = 1e290  # leaves room for the sums
+
+
+def level_sizes(slots: int) -> list[int]:
+    """The lengths of the tree's levels, leaves first. The last level is one node."""
+    sizes = [-(-slots // FAN_OUT) * FAN_OUT]
+    return sizes if slots <= FAN_OUT else sizes + level_sizes(sizes[0] // FAN_OUT)
+
+
+class SumTree:
+    """Sums are always recomputed from their children, so they cannot drift."""
+
+    def __init__(self, levels: Sequence[np.ndarray]) -> None:
+        self.leaves = levels[0]
+        self._levels = levels
+        self._nodes = [level.reshape(-1, FAN_OUT) for level in levels]
+
+    def refresh(self, slots: np.ndarray) -> None:
+        """Bring the sums up to date after a change to these leaves, or to others of the same nodes."""
+        for nodes, sums in zip(self._nodes, self._levels[1:]):
+            slots = slots // FAN_OUT
+            sums[slots] = nodes.take(slots, 0).sum(1)
+
+    def rebuild(self) -> None:
+        for nodes, sums in zip(self._nodes, self._levels[1:]):
+            sums[: len(nodes)] = nodes.sum(1)
+
+    def is_consistent(self) -> bool:
+        pairs = zip(self._nodes, self._levels[1:])
+        return all(np.allclose(sums[: len(nodes)], nodes.sum(1), atol=0) for nodes, sums in pairs)
+
+    def is_empty(self) -> bool:
+        return not self._levels[-1].any()
+
+    def draw(self, uniforms: np.ndarray) -> np.ndarray:
+        """Slots in proportion to their weights, from `[levels, count, 1]` numbers in [0, 1).
+
+        Each level has numbers of its own, so rounding never picks a weight of zero.
+        """
+        sums = self._levels[-1].cumsum()
+        at = sums.searchsorted(uniforms[0, :, 0] * sums[-1], "right")
+        for nodes, uniform in zip(self._nodes[-2::-1], uniforms[1:]):
+            sums = nodes.take(at, 0).cumsum(1)
+            at = at * FAN_OUT + (sums > uniform * sums[:, -1:]).argmax(1)
+        return at
+
+
+def check_priorities(values: np.ndarray, alpha: float, name: str) -> None:
+    """Refuse what would poison the tree."""
+    most = MOST_WEIGHT ** (1 / max(alpha, 1))
+    if values.size and not (values.min() >= 0 and float(values.max()) <= most):
+        bad = next(value for value in values.reshape(-1).tolist() if not 0 <= value <= most)
+        raise ValueError(f"{name} must be finite and not negative, got {bad}. Nothing was changed.")
+
+
+def to_weights(priorities: np.ndarray, alpha: float) -> np.ndarray:
+    return np.maximum(np.maximum(priorities, LEAST_PRIORITY) ** alpha, 1 / MOST_WEIGHT)
+
+
+def mix(errors: np.ndarray, mask: np.ndarray, eta: float) -> np.ndarray:
+    """`eta * max + (1 - eta) * mean` of each row of `[windows, time]` errors, over the masked steps."""
+    errors = np.where(mask, errors, 0)
+    return eta * errors.max(1) + (1 - eta) * errors.sum(1) / np.maximum(mask.sum(1), 1)
