@@ -18,6 +18,7 @@ from torchrl.weight_update import (
     SharedMemWeightSyncScheme,
 )
 
+from torchrl_ext.batch import Key, as_key
 from torchrl_ext.checks import whole
 from torchrl_ext.collectors.protocol.pickling import dumps_on_cpu, weights_holder
 from torchrl_ext.collectors.protocol.weights import named_tensors
@@ -78,6 +79,15 @@ def callables(name: str, values: Sequence[Any]) -> list[Any]:
         if value is not None and not callable(value):
             raise TypeError(f"{name} must be callable, got {type(value).__name__}")
     return list(values)
+
+
+def info_keys(keys: Any) -> dict[Key, Any]:
+    """One name, several, or a mapping from each to its default. A nested value is named by a tuple."""
+    keys = [keys] if isinstance(keys, str) else keys or ()
+    try:
+        return {as_key(key): keys[key] if isinstance(keys, Mapping) else None for key in keys}
+    except TypeError:
+        raise TypeError(f"info_keys must hold names in the env's info, got {keys!r}") from None
 
 
 def devices(name: str, value: Any, default: Any, workers: int) -> list[torch.device | None]:

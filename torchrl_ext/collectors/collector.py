@@ -59,6 +59,8 @@ class _Collector(WorkerAccess, BaseCollector):
         frames_per_batch: int | Sequence[int],
         total_frames: int | None = -1,
         envs_per_worker: int = 1,
+        engine: Literal["auto", "torch"] = "auto",
+        info_keys: str | Sequence[Any] | Mapping[Any, Any] = (),
         preemptive_threshold: float | None = 1.0,
         min_steps: int = 0,
         timeout: float | None = None,

@@ -131,6 +131,9 @@ def _settings(given: SimpleNamespace, wait_reset: bool, one_episode: bool, preem
     options, exploration = given.compile_policy, given.exploration_type
     return Settings(
         envs_per_worker=whole("envs_per_worker", given.envs_per_worker, 1),
+        traces=check.one_of("engine", given.engine, ("auto", "torch")) == "auto",
+        info_keys=check.info_keys(given.info_keys),
+        in_place=False,
         wait_reset=wait_reset,
         one_episode=one_episode,
         rows_may_be_short=preempted or wait_reset or restart,

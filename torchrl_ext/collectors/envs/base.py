@@ -48,5 +48,13 @@ class Driver(ABC):
         """Called after a stored step was carried over, for what that leaves out."""
         return
 
+    def describe(self) -> str:
+        """The name for `repr`, with whatever is on a slow path and why. It can change as transforms are traced."""
+        return self.name
+
+    def refresh(self) -> None:
+        """Called between steps when someone else may have changed the envs or their transforms."""
+        return
+
     def random_actions(self) -> dict[Key, Any]:
         return leaves(self.specs.rand_action())

@@ -13,6 +13,7 @@ from torchrl_ext._private import transforms_needed
 from torchrl_ext.batch import as_key
 from torchrl_ext.collectors.envs.base import Driver
 from torchrl_ext.collectors.envs.general import GroupDriver, TorchRLDriver
+from torchrl_ext.collectors.protocol.messages import Settings
 
 
 def is_env(value: Any) -> bool:
@@ -20,8 +21,9 @@ def is_env(value: Any) -> bool:
     return isinstance(value, (EnvBase, gym.Env, gym.vector.VectorEnv) if gym else EnvBase)
 
 
-def make_driver(envs: Sequence[Any], policy: Any, max_steps: int | None, separate: bool) -> Driver:
-    """A driver for what the factory built. With `separate`, each env must be able to idle while others step."""
+def make_driver(envs: Sequence[Any], policy: Any, settings: Settings) -> Driver:
+    """A driver for what the factory built. Under wait-reset, each env must be able to idle while others step."""
+    max_steps, separate = settings.max_frames_per_traj, settings.wait_reset
     for env in envs:
         if not is_env(env):
             raise TypeError(

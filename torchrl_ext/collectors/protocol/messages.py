@@ -31,6 +31,9 @@ class Settings:
     """The same for every worker."""
 
     envs_per_worker: int
+    traces: bool  # policies and transforms may be traced
+    info_keys: Mapping[Key, Any]  # each with the value for steps that lack it, or None if that was not given
+    in_place: bool  # the env and the policy are the caller's own objects, not copies
     wait_reset: bool
     one_episode: bool  # a worker gives its row up when its episode ends
     rows_may_be_short: bool  # a row can be taken before it is full

@@ -88,8 +88,7 @@ class RequestHandler:
         self.driver.seed(*self._unused_seed)
 
     def _make_driver(self, envs: list[Any]) -> Driver:
-        settings = self.spec.settings
-        return make_driver(envs, self.policy, settings.max_frames_per_traj, separate=settings.wait_reset)
+        return make_driver(envs, self.policy, self.spec.settings)
 
     def start(self) -> None:
         self.driver.start()
