@@ -1,11 +1,12 @@
 """Fast worker-indexed collectors and memmapped sequence replay for TorchRL."""
 
 from torchrl_ext.batch import episode_ended
-from torchrl_ext.collectors import MultiSyncCollector, WaitResetCollector, WorkerError
+from torchrl_ext.collectors import Collector, MultiSyncCollector, WaitResetCollector, WorkerError
 from torchrl_ext.replay import SequenceReplayBuffer, SequenceSampler, SequenceStorage, SequenceWriter
 from torchrl_ext.training import R2D2Loss, prepare_trainer
 
 __all__ = [
+    "Collector",
     "MultiSyncCollector",
     "R2D2Loss",
     "SequenceReplayBuffer",

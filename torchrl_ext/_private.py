@@ -3,18 +3,23 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 import torch
 from tensordict import TensorDict, TensorDictBase
 from tensordict.nn import TensorDictModule
+from torch._decomp import decomposition_table
 from torch.nn.parameter import is_lazy
+from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
+from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves
 from torchrl._utils import seed_generator
 from torchrl.collectors import BaseCollector
 from torchrl.data import ReplayBuffer
-from torchrl.envs import EnvBase, EnvCreator, GymWrapper, SerialEnv, TensorDictPrimer, Transform
-from torchrl.envs.batched_envs import _dispatch_caller_parallel
+from torchrl.envs import EnvBase, EnvCreator, GymWrapper, SerialEnv, TensorDictPrimer, Transform, VecNorm, VecNormV2
+from torchrl.envs.batched_envs import BatchedEnvBase, _dispatch_caller_parallel
 from torchrl.modules.utils.utils import _compute_missing_env_transforms
 from torchrl.weight_update.utils import _resolve_attr
 
@@ -109,12 +114,49 @@ def transforms_needed(env: EnvBase, policy: Any) -> list[Transform]:
 
 def has_hooks(module: torch.nn.Module) -> bool:
     """Whether calling the module does more than its `forward`."""
-    return bool(module._forward_hooks or module._forward_pre_hooks or module._compiled_call_impl)
+    return bool(hooks_of(module) or module._compiled_call_impl)
 
 
-def own_parameters(module: torch.nn.Module) -> dict[str, Any]:
-    """The module's live table of parameters: an attribute costs two failed lookups on the way to it."""
-    return module._parameters
+def hooks_of(module: torch.nn.Module) -> list[Any]:
+    return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
+
+
+def has_global_hooks() -> bool:
+    return bool(torch.nn.modules.module._global_forward_hooks or torch.nn.modules.module._global_forward_pre_hooks)
+
+
+def namespaces_of(value: Any) -> list[dict[str, Any]]:
+    """The tables in which an object's own attributes are looked up."""
+    if isinstance(value, torch.nn.Module):
+        return [vars(value), value._parameters, value._buffers, value._modules]
+    return [vars(value)]
+
+
+def attributes_for_forward(value: Any) -> dict[str, Any]:
+    """The attributes that a copy needs in order to act, other than its weights."""
+    state = value.__getstate__() if "__getstate__" in vars(type(value)) else vars(value)
+    state = state if isinstance(state, dict) else vars(value)
+    unused = ("_backward_", "_is_full_backward_hook", "_state_dict_", "_load_state_dict_", "_compiled_call_impl")
+    caches = ("_flat_weight_refs", "_cache", "_last_op", "_parameters", "_buffers")
+    return {name: own for name, own in state.items() if not name.startswith(unused) and name not in caches}
+
+
+def tensordict_contents(data: TensorDictBase) -> list[Any]:
+    """What a tensordict holds, without its caches."""
+    return [getattr(data, name) for name in ("_tensordict", "_param_td", "tensordicts") if name in vars(data)]
+
+
+def schema_of(op: Any) -> Any:
+    return op._schema
+
+
+def decomposition_of(op: Any) -> Callable[..., Any]:
+    return decomposition_table[op]
+
+
+def unrecorded() -> AbstractContextManager[Any]:
+    """Hide operators from every `TorchDispatchMode`."""
+    return _disable_current_modes()
 
 
 def calls_by_position(module: TensorDictModule) -> bool:
@@ -128,11 +170,37 @@ def is_shared_storage(value: Any) -> bool:
     return isinstance(storage, torch.UntypedStorage) and storage.is_shared()
 
 
-def share_statistics(creator: EnvCreator) -> None:
-    """Put the state that a creator's envs have in common (`VecNorm`) in shared memory, as stock pickling does."""
-    for tensor in tree_leaves(creator.state_dict()) if creator._share_memory else ():
-        if isinstance(tensor, torch.Tensor):
+def share_statistics(source: Any) -> None:
+    """Put what the copies of an env, or the envs of a creator, have in common (`VecNorm`) in shared memory."""
+    state = source.state_dict() if isinstance(source, EnvCreator) and source._share_memory else []
+    for module in source.modules() if isinstance(source, EnvBase) else ():
+        if isinstance(module, (VecNorm, VecNormV2)):
+            state.append(_statistics(module))
+        elif isinstance(module, BatchedEnvBase):
+            for member in [*module.create_env_fn, *(vars(module).get("_envs") or ())]:
+                share_statistics(member)
+    for tensor in tree_leaves(state):
+        if isinstance(tensor, torch.Tensor) and not is_lazy(tensor):
             tensor.share_memory_()
+
+
+def _statistics(norm: Any) -> Any:
+    """They are made on the first call, which would leave each copy with its own; so make them now."""
+    parent = norm.parent
+    blank = parent.full_observation_spec.zero().update(parent.full_reward_spec.zero())
+    if isinstance(norm, VecNormV2):
+        if norm.stateful:
+            norm._maybe_stateful_init(blank)
+    else:
+        for key in norm.in_keys:
+            if key in blank.keys(True):
+                norm._init(blank, key)
+    return norm.get_extra_state()
+
+
+def sharing_reducer(value: Any) -> Callable[[Any], Any] | None:
+    """How multiprocessing pickles a shared object of this type."""
+    return ForkingPickler._extra_reducers.get(type(value))  # type: ignore[attr-defined]
 
 
 def wrapped_gym_env(env: GymWrapper) -> Any:

@@ -1,6 +1,6 @@
 """Collectors whose batches keep one row per worker."""
 
-from torchrl_ext.collectors.collector import MultiSyncCollector, WaitResetCollector
+from torchrl_ext.collectors.collector import Collector, MultiSyncCollector, WaitResetCollector
 from torchrl_ext.collectors.protocol.messages import WorkerError
 
-__all__ = ["MultiSyncCollector", "WaitResetCollector", "WorkerError"]
+__all__ = ["Collector", "MultiSyncCollector", "WaitResetCollector", "WorkerError"]

@@ -147,8 +147,8 @@ class WorkerAccess:
             return ""
         if not model_id.startswith("policy.") or source is None:
             raise KeyError(f"model_id {model_id!r} is not a part of `policy`; change envs with update_envs()")
-        part = resolve(source, model_id.removeprefix("policy."))
-        return next(f"{name}." for name, module in source.named_modules() if module is part)
+        part = resolve(source.module, model_id.removeprefix("policy."))
+        return next(f"{name}." for name, module in source.module.named_modules() if module is part)
 
     @property
     def policy_version(self) -> int:

@@ -20,7 +20,6 @@ from torchrl.weight_update import (
 
 from torchrl_ext.batch import Key, as_key
 from torchrl_ext.checks import whole
-from torchrl_ext.collectors.protocol.pickling import dumps_on_cpu, weights_holder
 from torchrl_ext.collectors.protocol.weights import named_tensors
 
 # Stock keywords that cannot change the result here.
@@ -36,6 +35,13 @@ _REFUSED: dict[str, tuple[tuple[Any, ...], str]] = {
     "weight_recv_schemes": ((None, {}), "call update_policy_weights_() with the weights that you receive"),
     "weight_updater": ((None,), "call update_policy_weights_(), which also takes worker_ids="),
 }
+# Keywords about workers, and the values with which `Collector` accepts them.
+_ONE_PROCESS: dict[str, tuple[Any, ...]] = {
+    **dict.fromkeys(("backend_options", "cat_results", "interruptor", "remote_configs", "sync", "timeout"), (None,)),
+    **dict.fromkeys(("num_collectors", "num_workers", "preemptive_threshold"), (None, 1)),
+    "backend": (None, "direct", "inline"),
+    "on_failure": (None, "raise"),
+}
 _OWN_TRANSPORT = (MultiProcessWeightSyncScheme, RayWeightSyncScheme, SharedMemWeightSyncScheme)
 
 
@@ -48,6 +54,15 @@ def check_other_keywords(keywords: Mapping[str, Any], known: Collection[str]) ->
         if name not in _REFUSED and name not in _WITHOUT_EFFECT:
             close = difflib.get_close_matches(name, known, 1)
             raise TypeError(f"unknown keyword {name!r}" + (f"; did you mean {close[0]!r}?" if close else ""))
+
+
+def for_one_process(keywords: Mapping[str, Any]) -> dict[str, Any]:
+    """The keywords of `Collector`, less those that only it takes and that cannot change the result."""
+    for name, allowed in _ONE_PROCESS.items():
+        if keywords.get(name) not in allowed:
+            raise ValueError(f"Collector runs in the caller's process, so {name} needs MultiSyncCollector")
+    without_effect = (*_ONE_PROCESS, "return_same_td", "track_traj_ids")
+    return {name: value for name, value in keywords.items() if name not in without_effect}
 
 
 def is_sequence(value: Any) -> bool:
@@ -95,21 +110,10 @@ def devices(name: str, value: Any, default: Any, workers: int) -> list[torch.dev
     return [None if device is None else torch.device(device) for device in chosen]
 
 
-def pickled_policies(policies: Sequence[Any], sent: bool) -> tuple[list[bytes | None], list[torch.nn.Module | None]]:
-    """Each policy as it is sent to workers, if it is, and the module that holds its weights here."""
-    made: dict[int, tuple[bytes | None, torch.nn.Module | None]] = {id(None): (None, None)}
-    for policy in policies:
-        if id(policy) in made:
-            continue
-        try:
-            holder = weights_holder(policy)
-            made[id(policy)] = dumps_on_cpu((policy, holder)) if sent else None, holder
-        except Exception as error:
-            raise TypeError(f"the policy cannot be pickled ({error}); build it with policy_factory=") from error
-        for name, tensor in named_tensors(holder).items():
-            if is_lazy(tensor):
-                raise ValueError(f"the policy's {name} is not initialised yet; run the policy once first")
-    return [made[id(policy)][0] for policy in policies], [made[id(policy)][1] for policy in policies]
+def initialised(module: torch.nn.Module) -> None:
+    for name, tensor in named_tensors(module).items():
+        if is_lazy(tensor):
+            raise ValueError(f"the policy's {name} is not initialised yet; run the policy once first")
 
 
 def sends_weights(schemes: Mapping[str, Any] | None) -> bool:

@@ -1,377 +1,23 @@
-"""The two collectors."""
+"""The public collectors."""
 
 from __future__ import annotations
 
-import inspect
-import math
-import multiprocessing.util
-from collections import deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
-from time import monotonic_ns
-from types import SimpleNamespace
-from typing import Any, Literal, TypeVar
+from typing import Any, cast
 
-import torch
 from tensordict import TensorDictBase
-from torchrl.collectors import BaseCollector
-from torchrl.envs import ExplorationType
-from tqdm.auto import tqdm
 
-from torchrl_ext._private import expose_weight_sync_schemes
 from torchrl_ext.checks import whole
 from torchrl_ext.collectors import arguments as check
-from torchrl_ext.collectors.access import WorkerAccess
-from torchrl_ext.collectors.config import make_plan, require_extra
-from torchrl_ext.collectors.output.block import Row, join
-from torchrl_ext.collectors.output.feed import Feed
-from torchrl_ext.collectors.output.formats import Formatter
-from torchrl_ext.collectors.parent.background import FreeRun
-from torchrl_ext.collectors.parent.pool import WorkerPool
-from torchrl_ext.collectors.parent.stats import summarise
-from torchrl_ext.collectors.parent.weights import Publisher
-from torchrl_ext.collectors.protocol.messages import Request
-
-_Self = TypeVar("_Self")
-Device = torch.device | str | int | None
+from torchrl_ext.collectors.backends.inline import InlineHandle
+from torchrl_ext.collectors.base import CollectorBase
+from torchrl_ext.collectors.envs.choose import is_env
+from torchrl_ext.collectors.protocol.messages import WorkerError
 
 
-def _hook(name: str) -> property:
-    """A hook runs in the workers, so setting it sends it there."""
-
-    def send(self: _Collector, hook: Any) -> None:
-        with self._using_pool():
-            self._pool.ask({at: Request("set_hook", (name, hook)) for at in self._pool.places()}, remember=name)
-        self._hooks[name] = hook
-
-    return property(lambda self: self._hooks[name], send)
-
-
-class _Collector(WorkerAccess, BaseCollector):
-    _wait_reset, _rejoin, _spares = False, True, 0
-
-    def __init__(
-        self,
-        create_env_fn: Callable[..., Any] | Sequence[Callable[..., Any]],
-        policy: Any = None,
-        *,
-        frames_per_batch: int | Sequence[int],
-        total_frames: int | None = -1,
-        envs_per_worker: int = 1,
-        engine: Literal["auto", "torch"] = "auto",
-        info_keys: str | Sequence[Any] | Mapping[Any, Any] = (),
-        preemptive_threshold: float | None = 1.0,
-        min_steps: int = 0,
-        timeout: float | None = None,
-        on_failure: Literal["raise", "restart"] = "raise",
-        backend: Literal["process", "inline", "ray"] = "process",
-        remote_configs: Mapping[str, Any] | Sequence[Mapping[str, Any]] | None = None,
-        progress: bool = False,
-        replay_buffer: Any = None,
-        max_segment_length: int | None = None,
-        num_workers: int | None = None,
-        create_env_kwargs: Mapping[str, Any] | Sequence[Mapping[str, Any]] | None = None,
-        policy_factory: Callable[[], Any] | Sequence[Callable[[], Any]] | None = None,
-        device: Device | Sequence[Device] = None,
-        policy_device: Device | Sequence[Device] = None,
-        env_device: Device | Sequence[Device] = None,
-        storing_device: Device | Sequence[Device] = None,
-        max_frames_per_traj: int | None = None,
-        init_random_frames: int | None = None,
-        reset_at_each_iter: bool = False,
-        exploration_type: ExplorationType | None = ExplorationType.RANDOM,
-        postproc: Callable[[TensorDictBase], TensorDictBase] | None = None,
-        split_trajs: bool | None = False,
-        set_truncated: bool = False,
-        cat_results: Literal["stack", 0, -1] | None = None,
-        trajs_per_batch: int | None = None,
-        traj_format: Literal["padded", "cat"] | None = None,
-        replay_write_mode: Literal["rollout", "trajectory"] | None = None,
-        update_at_each_batch: bool = True,
-        weight_sync_schemes: dict[str, Any] | None = None,
-        track_policy_version: bool = False,
-        compile_policy: bool | Mapping[str, Any] | None = None,
-        trust_policy: bool | None = None,
-        num_threads: int | None = None,
-        num_sub_threads: int = 1,
-        init_fn: Callable[[], Any] | None = None,
-        pre_collect_hook: Callable[[], Any] | None = None,
-        post_collect_hook: Callable[[TensorDictBase], Any] | None = None,
-        **other_keywords: Any,
-    ) -> None:
-        given = SimpleNamespace(**{name: value for name, value in locals().items() if name != "self"})
-        check.check_other_keywords(other_keywords, inspect.signature(_Collector.__init__).parameters)
-        frames = check.limit("total_frames", total_frames)
-        self.total_frames = math.inf if frames is None else frames
-        self.init_random_frames = check.limit("init_random_frames", init_random_frames) or 0
-        self._sends_weights = check.sends_weights(weight_sync_schemes)
-        self._plan = plan = make_plan(given, self._wait_reset, self._rejoin, self._spares)
-        self.policy, self.replay_buffer, self.num_workers = policy, replay_buffer, len(plan.specs)
-        self.frames_per_batch = self.requested_frames_per_batch = plan.frames_per_batch
-        self.reset_at_each_iter, self.update_at_each_batch = reset_at_each_iter, update_at_each_batch
-        self._hooks = {"pre_collect_hook": pre_collect_hook, "post_collect_hook": post_collect_hook}
-        expose_weight_sync_schemes(self, weight_sync_schemes)
-        if num_threads is not None:
-            torch.set_num_threads(whole("num_threads", num_threads, 1))
-        self._backend_name, self._batches = backend, 0
-        self._ready: deque[TensorDictBase | None] = deque()
-        self._times: deque[tuple[int, int]] = deque(maxlen=256)
-        self._running = _Running(WorkerPool(plan.backend, restart=on_failure == "restart"))
-        self._pool = self._running.pool
-        # Runs at exit before multiprocessing waits for its children, and when the collector is dropped.
-        self._finalizer = multiprocessing.util.Finalize(self, self._running.stop, exitpriority=10)
-        with self._shut_down_on_error():
-            self._pool.start(plan.specs, self._rejoin)
-            self._publisher = Publisher(self._pool, plan.sources)
-            self._formatter = Formatter(plan.format, self._pool.length, self._check_shapes())
-        if progress:
-            self._running.bar = tqdm(total=frames, unit=" frames", unit_scale=True)
-
-    def _check_shapes(self) -> bool:
-        """Refuse envs that cannot make the batch asked for. Returns whether rows can have bubbles."""
-        plan, hellos = self._plan, [slot.hello for slot in self._pool.slots]
-        shapes = [hello.shape for hello in hellos]
-        if len(set(shapes)) > 1 and not plan.feed and not plan.format.trajs_per_batch:
-            raise ValueError(f"the workers' envs must have one batch size to share a batch, got {shapes}")
-        if self._spares and any(math.prod(shape) > 1 for shape in shapes):
-            raise ValueError(f"spares needs one env a worker, but the envs have batch sizes {shapes}")
-        if not plan.format.stacked and not plan.feed and len({hello.env_layout for hello in hellos}) > 1:
-            raise ValueError("cat_results, split_trajs and trajs_per_batch need envs with the same keys and shapes")
-        resets_on_next_step = any(hello.resets_on_next_step for hello in hellos)
-        uneven = resets_on_next_step or len({hello.length for hello in hellos}) > 1
-        if uneven and plan.feed and plan.feed.keeps_rows:
-            raise ValueError("rows of unequal length need a replay_buffer with one-dimensional storage (ndim=1)")
-        return uneven or self._pool.settings.rows_may_be_short
-
-    def __iter__(self) -> Iterator[Any]:
-        return self.iterator()
-
-    def iterator(self) -> Iterator[Any]:
-        """Yield batches, or None with `replay_buffer`. After a `break`, iterating again goes on from there."""
-        while self._ready or self._frames < self.total_frames:
-            if self._ready:
-                yield self._ready.popleft()
-                continue
-            self._check_running()
-            if self._running.free:
-                raise RuntimeError("after start(), the collector writes to its replay buffer and yields nothing")
-            with self._shut_down_on_error():
-                self._collect()
-
-    def next(self) -> Any:
-        return next(self.iterator(), None)
-
-    def _collect(self) -> None:
-        began = monotonic_ns()
-        if self.update_at_each_batch and self._sends_weights:
-            self._publisher.refresh()
-        if self.reset_at_each_iter:
-            self._pool.abandon_episodes(range(self.num_workers))
-        rows = self._pool.collect(self._plan.rule, random=self._random_frames_left() > 0)
-        self._batches += 1
-        self._times.append((began, monotonic_ns()))
-        if self._plan.feed:
-            _write(self._plan.feed, self._formatter, self._plan.whole_episodes, rows)
-            self._ready.append(None)
-        else:
-            self._ready.extend(self._formatter.batches(rows))
-        self._running.show_progress()
-
-    @property
-    def _frames(self) -> int:
-        return self._running.frames()
-
-    def _random_frames_left(self) -> int:
-        if not self.init_random_frames:
-            return 0
-        return self.init_random_frames - (self.getattr_rb("write_count") if self._plan.feed else self._frames)
-
-    def __len__(self) -> int:
-        """The number of batches if none has a bubble."""
-        if self.total_frames == math.inf:
-            raise TypeError("a collector without total_frames has no length")
-        return math.ceil(self.total_frames / self.frames_per_batch)
-
-    def __bool__(self) -> bool:
-        return True
-
-    # Free-running.
-
-    def start(self) -> None:
-        """Collect into `replay_buffer` in the background, until `total_frames` or shutdown."""
-        self._check_running()
-        plan, running = self._plan, self._running
-        if not plan.feed:
-            raise RuntimeError("start() needs a replay_buffer to write to")
-        if self._backend_name == "inline":
-            raise RuntimeError('backend="inline" runs in the caller and cannot run free; iterate instead')
-        if running.free:
-            return
-        plan.feed.check_reaches_min_size(self.total_frames - self._frames)
-        refresh = self._publisher.refresh if self.update_at_each_batch and self._sends_weights else None
-        if refresh:
-            refresh()
-        running.free = FreeRun(
-            self._pool,
-            plan.feed,
-            partial(_write, plan.feed, self._formatter, plan.whole_episodes),
-            direct=plan.specs[0][0].feed is not None,
-            budget=self.total_frames - self._frames,
-            random_frames=self._random_frames_left(),
-            reset_each_row=self.reset_at_each_iter,
-            on_tick=running.show_progress,
-        )
-        if refresh:
-            running.free.refresh_after_optimizer_steps(refresh)
-
-    @contextmanager
-    def pause(self) -> Iterator[None]:
-        """Hold a collector that was started: nothing is written inside the block."""
-        self._check_running()
-        if not self._running.free:
-            raise RuntimeError("pause() needs a collector that was started with start()")
-        with self._running.free.pause():
-            yield
-
-    def getattr_rb(self, attr: str) -> Any:
-        """An attribute of the replay buffer; `write_count` is summed over shards."""
-        self._raise_background_error()
-        if not self._plan.feed:
-            raise AttributeError("this collector has no replay_buffer")
-        values = [getattr(shard, attr) for shard in self._plan.feed.shards]
-        return sum(values) if attr == "write_count" else values[0]
-
-    # Looking on.
-
-    def stats(self, workers: Literal["aggregate", "per_worker", "both"] = "both") -> dict[str, Any]:
-        """Totals, and per worker (as "worker_0/frames") frames, bubbles, seconds by phase and episodes' returns."""
-        check.one_of("workers", workers, ("aggregate", "per_worker", "both"))
-        self._raise_background_error()
-        reports = [slot.tally.report(slot.handles, slot.delivered()) for slot in self._pool.slots]
-        stats = {}
-        if workers != "per_worker":
-            stats = summarise(reports)
-            stats.update(batches=self._batches, workers=self.num_workers, policy_version=self.policy_version)
-            stats.update(completed=stats["frames"] >= self.total_frames)
-        for i, report in enumerate(reports if workers != "aggregate" else ()):
-            stats.update({f"worker_{i}/{name}": value for name, value in report.items()})
-        return stats
-
-    def plot_timeline(self, batches: int = 20, ax: Any = None) -> Any:
-        """Draw when each worker stepped, reset and idled in the last `batches`. Returns the matplotlib figure."""
-        require_extra("matplotlib", "plot", "plot_timeline()")
-        from torchrl_ext.collectors.parent.timeline import plot
-
-        times = list(self._times)[-whole("batches", batches, 1) :]
-        if self._running.free:
-            times = [(self._running.free.began, monotonic_ns())]
-        if not times:
-            raise RuntimeError("there is nothing to draw before the first batch")
-        return plot(self._pool.slots, times, ax)
-
-    def enable_profile(self, **_: Any) -> None:
-        raise NotImplementedError('see stats() and plot_timeline(), or run a profiler with backend="inline"')
-
-    pre_collect_hook, post_collect_hook = _hook("pre_collect_hook"), _hook("post_collect_hook")
-
-    def __repr__(self) -> str:
-        drivers = ", ".join(dict.fromkeys(slot.hello.driver for slot in self._pool.slots))
-        return (
-            f"{type(self).__name__}(workers={self.num_workers}, frames_per_batch={self.frames_per_batch}, "
-            f"backend={self._backend_name!r}, driver={drivers!r})"
-        )
-
-    # Ending.
-
-    def shutdown(self, timeout: float | None = None, close_env: bool = True, raise_on_error: bool = True) -> None:
-        """End the workers, interrupting steps and resets. Envs get `timeout` seconds (5 by default) to close."""
-        if not close_env:
-            raise ValueError("close_env=False is not supported: the envs end with their workers")
-        self._running.stop(5.0 if timeout is None else timeout)
-        self._finalizer.cancel()
-        self._ready.clear()
-        if raise_on_error:
-            self._raise_background_error()
-
-    def __enter__(self: _Self) -> _Self:
-        return self
-
-    def __exit__(self, kind: Any, *_: Any) -> None:
-        self.shutdown(raise_on_error=kind is None)
-
-    @property
-    def closed(self) -> bool:
-        return self._pool.closed
-
-    def _raise_background_error(self) -> None:
-        free = self._running.free
-        if free and free.error:
-            self._running.stop()
-            error, free.error = free.error, None
-            raise error
-
-    def _check_running(self) -> None:
-        self._raise_background_error()
-        if self.closed:
-            raise RuntimeError("the collector has been shut down")
-
-    @contextmanager
-    def _using_pool(self) -> Iterator[None]:
-        with self._running.free.suspended() if self._running.free else nullcontext():
-            self._check_running()
-            self._publisher.catch_up()
-            yield
-
-    def _refreshes_before_next_step(self) -> bool:
-        return self.update_at_each_batch and not self._running.free
-
-    @contextmanager
-    def _shut_down_on_error(self) -> Iterator[None]:
-        try:
-            yield
-        except Exception:
-            self._running.stop()
-            raise
-
-
-class _Running:
-    """What has to be ended. It does not refer to the collector, so dropping that can end it."""
-
-    def __init__(self, pool: WorkerPool) -> None:
-        self.pool = pool
-        self.free: FreeRun | None = None
-        self.bar: Any = None
-
-    def frames(self) -> int:
-        return sum(slot.delivered() for slot in self.pool.slots)
-
-    def show_progress(self) -> None:
-        if self.bar is not None:
-            self.bar.update(self.frames() - self.bar.n)
-
-    def stop(self, timeout: float = 5.0) -> None:
-        try:
-            if self.free and not self.pool.closed:
-                self.free.stop()
-        finally:
-            self.pool.stop(timeout)
-            if self.bar is not None:
-                self.bar.close()
-
-
-def _write(feed: Feed, formatter: Formatter, whole_episodes: bool, rows: list[Row]) -> None:
-    finish = formatter.format.postproc
-    if whole_episodes:
-        for episodes in formatter.episodes(rows, None):
-            for block in episodes if len(feed.shards) > 1 else [join(episodes)]:
-                feed.write(block, finish)
-    else:
-        for block in formatter.blocks(rows):
-            feed.write(block, finish)
-
-
-class MultiSyncCollector(_Collector):
+class MultiSyncCollector(CollectorBase):
     """Collects `[workers, (envs,) time]` batches in which `batch[i]` is always worker i.
 
     With `preemptive_threshold` below 1, a batch is returned as soon as that share of the workers is full.
@@ -383,7 +29,7 @@ class MultiSyncCollector(_Collector):
     """
 
 
-class WaitResetCollector(_Collector):
+class WaitResetCollector(CollectorBase):
     """A `MultiSyncCollector` in which no batch waits for a slow reset.
 
     An env whose episode ended idles as a bubble, and resets while other workers step and the learner trains.
@@ -401,3 +47,103 @@ class WaitResetCollector(_Collector):
         self._rejoin = check.one_of("rejoin", rejoin, (True, False))
         self._spares = whole("spares", spares, 0)
         super().__init__(create_env_fn, policy, **keywords)
+
+
+class Collector(CollectorBase):
+    """Collects `[(envs,) time]` batches in the caller's process, in place of TorchRL's `Collector`.
+
+    The env and the policy are used as they are, not copied: statistics build up in the env's own transforms, and each
+    batch has the policy's current weights. Errors are raised as they come. Noise comes from the caller's generators
+    until `set_seed` gives the collector its own.
+
+    Args:
+        create_env_fn: a TorchRL or gymnasium env, or a function that builds one.
+        policy: a module or a function of a tensordict. Without one, actions are random.
+        **keywords: those of TorchRL's `Collector`, and `engine`, `info_keys`, `envs_per_worker` and `progress`.
+    """
+
+    _in_place = True
+
+    def __init__(self, create_env_fn: Any, policy: Any = None, **keywords: Any) -> None:
+        keywords = check.for_one_process(keywords)
+        if check.is_sequence(create_env_fn):
+            if len(create_env_fn) != 1:
+                raise ValueError("Collector takes one env; give a list of them to MultiSyncCollector")
+            create_env_fn = create_env_fn[0]
+        if is_env(create_env_fn) and keywords.get("envs_per_worker", 1) != 1:
+            raise ValueError("envs_per_worker needs a function that builds an env, not an env")
+        if is_env(create_env_fn) and keywords.get("create_env_kwargs"):
+            create_env_fn.update_kwargs(keywords.pop("create_env_kwargs"))
+        if policy is None and keywords.get("policy_factory"):
+            policy = keywords.pop("policy_factory")()
+        self._after = [keywords.pop(name, None) for name in ("postproc", "post_collect_hook")]
+        check.callables("postproc and post_collect_hook", self._after)
+        super().__init__([create_env_fn], policy, backend="inline", postproc=partial(_finish, self._after), **keywords)
+        self._hooks["post_collect_hook"] = self._after[1]
+        (slot,) = self._pool.slots
+        self.frames_per_batch, self.requested_frames_per_batch = slot.hello.length, slot.hello.length * slot.envs
+        self._handle = cast(InlineHandle, slot.handles[0])
+        self._handler = self._handle.worker.handler
+
+    @property
+    def env(self) -> Any:
+        """The env that is stepped; a list of them with `envs_per_worker`."""
+        self._check_running()
+        envs = self._handler.envs
+        return envs[0] if len(envs) == 1 else list(envs)
+
+    @property
+    def postproc(self) -> Callable[[TensorDictBase], TensorDictBase] | None:
+        return self._after[0]
+
+    @postproc.setter
+    def postproc(self, function: Any) -> None:
+        self._after[0] = function
+
+    def _set_hook(self, name: str, hook: Any) -> None:
+        if name == "post_collect_hook":
+            self._after[1] = hook
+        else:
+            self._handler.set_hook(name, hook)
+
+    def _first(self, path: str) -> Any:
+        """The object itself, where a worker would send a copy."""
+        self._check_running()
+        return self._handler.lookup(path, None)[0]
+
+    def set_seed(self, seed: int, static_seed: bool = False) -> int:
+        """Seed the envs and the collector's own generators, and start new episodes. Returns the next unused seed."""
+        self._handle.has_own_generators = not self._running.free
+        return super().set_seed(seed, static_seed)
+
+    def start(self) -> None:
+        """Collect into `replay_buffer` in a thread, which shares the caller's generators and reads live weights."""
+        self._handle.has_own_generators = False
+        super().start()
+
+    def reset(self, index: Any = None) -> None:  # type: ignore[override]
+        """Start new episodes in all the envs."""
+        if index is not None:
+            raise ValueError("reset(index) is not supported: the envs of a collector are reset together")
+        super().reset()
+
+    def shutdown(self, timeout: float | None = None, close_env: bool = True, raise_on_error: bool = True) -> None:
+        """Stop collecting, and close the env unless `close_env` is False."""
+        self._handler.closes_envs = close_env
+        super().shutdown(timeout, True, raise_on_error)
+
+    @contextmanager
+    def _shut_down_on_error(self) -> Iterator[None]:
+        try:
+            with super()._shut_down_on_error():
+                yield
+        except WorkerError as error:
+            raise (error.__cause__ or error) from None
+
+
+def _finish(after: list[Any], batch: TensorDictBase) -> TensorDictBase:
+    postproc, hook = after
+    batch = postproc(batch) if postproc else batch
+    if hook:
+        hook(batch)
+    return batch

@@ -11,7 +11,7 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
-from torchrl.envs import EnvCreator, ExplorationType
+from torchrl.envs import ExplorationType
 
 from torchrl_ext._private import share_statistics
 from torchrl_ext.checks import real, whole
@@ -21,16 +21,19 @@ from torchrl_ext.collectors.backends.process import ProcessBackend
 from torchrl_ext.collectors.envs.choose import is_env
 from torchrl_ext.collectors.output.feed import Feed
 from torchrl_ext.collectors.output.formats import Format
+from torchrl_ext.collectors.parent.changes import PolicyChanges
 from torchrl_ext.collectors.parent.rule import BatchRule
+from torchrl_ext.collectors.parent.weights import Source
 from torchrl_ext.collectors.protocol.channel import Backend
 from torchrl_ext.collectors.protocol.messages import Settings, WorkerSpec
-from torchrl_ext.collectors.protocol.pickling import export_gym_registry
+from torchrl_ext.collectors.protocol.pickling import PolicyCopy, export_gym_registry
+from torchrl_ext.collectors.protocol.weights import named_tensors
 
 
 @dataclass(frozen=True)
 class Plan:
     specs: list[list[WorkerSpec]]  # per worker: its own, then its spares'
-    sources: list[torch.nn.Module | None]  # per worker: where its weights come from
+    sources: list[Source | None]  # per worker: where its weights come from
     frames_per_batch: int
     rule: BatchRule
     format: Format
@@ -39,9 +42,9 @@ class Plan:
     backend: Backend
 
 
-def make_plan(given: SimpleNamespace, wait_reset: bool, rejoin: bool, spares: int) -> Plan:
-    """`given` has the constructor's arguments."""
-    factories = _factories(given)
+def make_plan(given: SimpleNamespace, wait_reset: bool, rejoin: bool, spares: int, in_place: bool) -> Plan:
+    """`given` has the constructor's arguments. With `in_place`, the one worker uses the caller's own objects."""
+    factories = _factories(given, in_place)
     workers = len(factories)
     if check.is_sequence(given.frames_per_batch):
         frames = check.per_worker("frames_per_batch", given.frames_per_batch, workers)
@@ -54,12 +57,12 @@ def make_plan(given: SimpleNamespace, wait_reset: bool, rejoin: bool, spares: in
     threshold = 1.0 if given.preemptive_threshold is None else given.preemptive_threshold
     quorum = max(math.ceil(real("preemptive_threshold", threshold, 0, 1) * workers - 1e-9), 1)
     rule = BatchRule(quorum, whole("min_steps", given.min_steps, 0), wait_reset)
-    settings = _settings(given, wait_reset, one_episode=spares > 0 or not rejoin, preempted=quorum < workers)
+    settings = _settings(given, in_place, wait_reset, one_episode=spares > 0 or not rejoin, preempted=quorum < workers)
     if spares and settings.envs_per_worker > 1:
         raise ValueError("spares needs envs_per_worker=1")
     if rule.min_steps > math.ceil(max(frames) / settings.envs_per_worker):
         raise ValueError(f"min_steps={rule.min_steps} is more than a row holds")
-    format, feed = _format(given, workers), _feed(given)
+    format, feed = _format(given, workers, in_place), _feed(given)
     whole_episodes = bool(feed and (format.trajs_per_batch or given.replay_write_mode == "trajectory"))
     if feed and format.split_trajs:
         raise ValueError("split_trajs cannot go with replay_buffer, which is given real steps only")
@@ -68,13 +71,13 @@ def make_plan(given: SimpleNamespace, wait_reset: bool, rejoin: bool, spares: in
 
     makers = check.callables("policy_factory", check.per_worker("policy_factory", given.policy_factory, workers))
     policies = check.callables("policy", check.per_worker("policy", given.policy, workers))
-    pickled, sources = check.pickled_policies(policies, sent=not all(makers))
     kwargs = check.per_worker("create_env_kwargs", given.create_env_kwargs, workers)
     if not all(own is None or isinstance(own, Mapping) for own in kwargs):
         raise TypeError("create_env_kwargs must be a dict, or one dict per worker")
     policy_devices = check.devices("policy_device", given.policy_device, given.device, workers)
     env_devices = check.devices("env_device", given.env_device, given.device, workers)
     backend, registry = _backend(given, workers, 1 + spares), export_gym_registry()
+    sent, sources = _policies(policies, makers, policy_devices[0], in_place, share=backend.shares_files)
     direct = feed and feed.live and backend.shares_files and not whole_episodes and format == Format()
     copies, envs_per_row = Counter(map(id, factories)), (1 + spares) * settings.envs_per_worker
     specs = [
@@ -87,7 +90,7 @@ def make_plan(given: SimpleNamespace, wait_reset: bool, rejoin: bool, spares: in
                 env_kwargs=kwargs[i] or {},
                 shared_instance=is_env(factories[i]) and copies[id(factories[i])] * envs_per_row > 1,
                 frames=frames[i],
-                policy=pickled[i],
+                policy=sent[i],
                 make_policy=makers[i],
                 policy_device=policy_devices[i],
                 env_device=env_devices[i],
@@ -102,7 +105,7 @@ def make_plan(given: SimpleNamespace, wait_reset: bool, rejoin: bool, spares: in
     return Plan(specs, sources, total, rule, format, feed, whole_episodes, backend)
 
 
-def _factories(given: SimpleNamespace) -> list[Any]:
+def _factories(given: SimpleNamespace, in_place: bool) -> list[Any]:
     factories, workers = given.create_env_fn, given.num_workers
     if not check.is_sequence(factories):
         if workers is None:
@@ -113,12 +116,44 @@ def _factories(given: SimpleNamespace) -> list[Any]:
     for factory in factories:
         if not callable(factory) and not is_env(factory):
             raise TypeError(f"create_env_fn must hold functions that build an env, got {type(factory).__name__}")
-        if isinstance(factory, EnvCreator):
+        if not in_place:
             share_statistics(factory)
     return list(factories)
 
 
-def _settings(given: SimpleNamespace, wait_reset: bool, one_episode: bool, preempted: bool) -> Settings:
+def _policies(
+    policies: list[Any], makers: list[Any], device: torch.device | None, in_place: bool, share: bool
+) -> tuple[list[Any], list[Source | None]]:
+    """What each worker is given of the policy, and where its weights come from. A factory takes precedence."""
+    made: dict[tuple[int, bool], tuple[Any, Source | None]] = {}
+    for policy, maker in zip(policies, makers):
+        if policy is None or (id(policy), bool(maker)) in made:
+            continue
+        own = PolicyCopy.of(policy)
+        if in_place and not maker and _is_on(own.module, device):
+            made[id(policy), False] = own, Source(own.module, live=True)
+            continue
+        check.initialised(own.module)
+        if maker:
+            made[id(policy), True] = None, Source(own.module)
+            continue
+        try:
+            packed = own.pack(share)
+        except Exception as error:
+            raise TypeError(f"the policy cannot be pickled ({error}); build it with policy_factory=") from error
+        made[id(policy), False] = packed, Source(own.module, PolicyChanges(own, packed.shared))
+    pairs = [made.get((id(policy), bool(maker)), (None, None)) for policy, maker in zip(policies, makers)]
+    return [sent for sent, _ in pairs], [source for _, source in pairs]
+
+
+def _is_on(module: torch.nn.Module, device: torch.device | None) -> bool:
+    if device is None:
+        return True
+    indexed = torch.empty(0, device=device).device
+    return all(tensor.device == indexed for tensor in named_tensors(module).values())
+
+
+def _settings(given: SimpleNamespace, in_place: bool, wait_reset: bool, one_episode: bool, preempted: bool) -> Settings:
     if given.timeout is not None and not float(given.timeout) > 0:
         raise ValueError(f"timeout must be a positive number of seconds or None, got {given.timeout!r}")
     if given.timeout is not None and given.backend == "inline":
@@ -133,7 +168,7 @@ def _settings(given: SimpleNamespace, wait_reset: bool, one_episode: bool, preem
         envs_per_worker=whole("envs_per_worker", given.envs_per_worker, 1),
         traces=check.one_of("engine", given.engine, ("auto", "torch")) == "auto",
         info_keys=check.info_keys(given.info_keys),
-        in_place=False,
+        in_place=in_place,
         wait_reset=wait_reset,
         one_episode=one_episode,
         rows_may_be_short=preempted or wait_reset or restart,
@@ -151,14 +186,18 @@ def _settings(given: SimpleNamespace, wait_reset: bool, one_episode: bool, preem
     )
 
 
-def _format(given: SimpleNamespace, workers: int) -> Format:
-    devices = set(check.devices("storing_device", given.storing_device, given.device, workers))
+def _format(given: SimpleNamespace, workers: int, in_place: bool) -> Format:
+    common = (
+        given.env_device if given.device is None and str(given.env_device) == str(given.policy_device) else given.device
+    )
+    devices = set(check.devices("storing_device", given.storing_device, common, workers))
     device = devices.pop() if len(devices) == 1 else torch.device("cpu")  # as stock does with unlike devices
     cat = check.one_of("cat_results", given.cat_results, (None, "stack", 0, -1))
     trajectories = None if given.trajs_per_batch is None else whole("trajs_per_batch", given.trajs_per_batch, 1)
     if check.one_of("traj_format", given.traj_format, (None, "padded", "cat")) == "cat" and not trajectories:
         raise ValueError("traj_format needs trajs_per_batch")
     return Format(
+        worker_dim=not in_place,
         cat_results=None if cat == "stack" or given.replay_buffer is not None else cat,
         split_trajs=bool(given.split_trajs),
         set_truncated=bool(given.set_truncated),

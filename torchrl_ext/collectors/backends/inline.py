@@ -33,7 +33,7 @@ class InlineHandle(WorkerHandle):
     def __init__(self, spec: WorkerSpec, backend: InlineBackend) -> None:
         super().__init__(spec, backend.layouts)
         self.weight_store, self._awake = backend.weight_store, True
-        self._generators = _generators()
+        self._generators, self.has_own_generators = _generators(), not spec.settings.in_place
         self.worker = Worker(spec, _Channel(self))
 
     def wake(self) -> None:
@@ -50,6 +50,8 @@ class InlineHandle(WorkerHandle):
             try:
                 if not self.hello:
                     self.worker.build()
+                elif self.spec.settings.in_place:
+                    self.worker.handler.refresh()
                 while (busy := self.worker.advance()) and not self.spec.settings.rows_may_be_short:
                     pass
                 self._awake = busy
@@ -60,15 +62,20 @@ class InlineHandle(WorkerHandle):
     @contextmanager
     def _own_state(self) -> Iterator[None]:
         """The random numbers and thread count that the worker would have in a process of its own."""
-        callers, threads = _generators(), torch.get_num_threads()
+        if not self.has_own_generators:
+            yield
+            return
+        settings, callers, threads = self.spec.settings, _generators(), torch.get_num_threads()
         _set_generators(self._generators)
-        torch.set_num_threads(self.spec.settings.threads)
+        if not settings.in_place:
+            torch.set_num_threads(settings.threads)
         try:
             yield
         finally:
             self._generators = _generators()
             _set_generators(callers)
-            torch.set_num_threads(threads)
+            if not settings.in_place:
+                torch.set_num_threads(threads)
 
 
 class _Channel:

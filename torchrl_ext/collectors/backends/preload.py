@@ -6,6 +6,7 @@ import os
 os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # asking whether CUDA is there must not break it for children
 
 import torchrl_ext.collectors.backends.process
+import torchrl_ext.collectors.tracing.trace
 
 try:
     import torchrl_ext.collectors.envs.fast  # noqa: F401  (needs the gym extra)

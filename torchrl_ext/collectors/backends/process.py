@@ -15,17 +15,17 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from itertools import count
 from multiprocessing.connection import Connection, wait
-from multiprocessing.reduction import DupFd, ForkingPickler
+from multiprocessing.reduction import DupFd
 from multiprocessing.util import register_after_fork
 from typing import Any
 
 import cloudpickle
-import torch
 
-from torchrl_ext._private import is_shared_storage
+from torchrl_ext._private import is_shared_storage, sharing_reducer
 from torchrl_ext.collectors.protocol import control as c
 from torchrl_ext.collectors.protocol.channel import Backend, WorkerHandle
 from torchrl_ext.collectors.protocol.messages import CLOSE_REQUEST, Failure, WorkerSpec
+from torchrl_ext.collectors.protocol.pickling import Pickler, is_shared
 from torchrl_ext.collectors.protocol.weights import Weights, WeightStore
 from torchrl_ext.collectors.worker.loop import serve
 
@@ -185,13 +185,10 @@ class _Parcel:
         return _Passed(self.file.fileno()).__reduce__()
 
 
-class _SharingPickler(cloudpickle.Pickler):
-    _sharing = ForkingPickler(io.BytesIO()).dispatch_table
-
+class _SharingPickler(Pickler):
     def reducer_override(self, value: Any) -> Any:
-        shared_tensor = type(value) in self._sharing and torch.is_tensor(value) and value.is_cpu and value.is_shared()
-        if shared_tensor or type(value) is Connection or is_shared_storage(value):
-            return self._sharing[type(value)](value)
+        if (is_shared(value) or is_shared_storage(value)) and (reduce := sharing_reducer(value)):
+            return reduce(value)
         return super().reducer_override(value)
 
 

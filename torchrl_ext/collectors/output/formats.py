@@ -17,6 +17,7 @@ from torchrl_ext.collectors.output.block import Block, Row, gather, join
 
 @dataclass(frozen=True)
 class Format:
+    worker_dim: bool = True
     cat_results: int | None = None
     split_trajs: bool = False
     set_truncated: bool = False
@@ -44,7 +45,7 @@ class Formatter:
             (row.layout is rows[0].layout or row.layout == rows[0].layout) and row.shape == rows[0].shape
             for row in rows
         ):
-            blocks = [gather(rows, self.length)]
+            blocks = [gather(rows, self.length, stacked=self.format.worker_dim)]
         else:
             blocks = [gather([row], self.length, stacked=False) for row in rows]
         for block in blocks if self.format.set_truncated else ():

@@ -12,14 +12,28 @@ import numpy as np
 import torch
 from tensordict import TensorDictBase
 
+from torchrl_ext.collectors.parent.changes import PolicyChanges
 from torchrl_ext.collectors.parent.pool import WorkerPool
 from torchrl_ext.collectors.protocol import control as c
+from torchrl_ext.collectors.protocol.pickling import CHANGES
 from torchrl_ext.collectors.protocol.weights import Weights, named_tensors
+
+
+@dataclass(frozen=True, eq=False)
+class Source:
+    """The caller's policy."""
+
+    module: torch.nn.Module
+    changes: PolicyChanges | None = None  # None if the workers' policies are not copies of it
+    live: bool = False  # the worker runs this very module, so weights are written into it and not sent
+
+    def poll(self) -> bool:
+        return self.changes is not None and self.changes.poll()
 
 
 @dataclass
 class _Holding:
-    source: torch.nn.Module | None  # the caller's policy
+    source: Source | None
     region: int | None = None
     version: int = 0
     pinned: bool = False  # it has weights that were sent to it, and does not follow `source`
@@ -28,24 +42,41 @@ class _Holding:
 class Publisher:
     """Workers with the same weights share one snapshot. A worker's version counts its changes."""
 
-    def __init__(self, pool: WorkerPool, sources: Sequence[torch.nn.Module | None]) -> None:
+    def __init__(self, pool: WorkerPool, sources: Sequence[Source | None]) -> None:
         self.pool = pool
         self.holdings = [_Holding(source) for source in sources]
         self._stored: dict[int | None, Weights] = {None: {}}
+        self._changes_sent: dict[int | None, torch.Tensor | None] = {None: None}  # by region
         self._weights_ids, self._promised = count(1), False
         self.follow([i for i, source in enumerate(sources) if source is not None], step=0)
 
     def refresh(self) -> None:
-        """Send the policy's weights to the workers that follow it, if they have changed."""
+        """Send the policy to the workers that follow it, if it has changed."""
         if self.catch_up():
             return
-        following = [i for i, holding in enumerate(self.holdings) if holding.source is not None and not holding.pinned]
-        for workers in self._groups(following, lambda holding: (id(holding.source), holding.region)):
+        following = [i for i, own in enumerate(self.holdings) if own.source and not (own.pinned or own.source.live)]
+        for workers in self._groups(following, lambda holding: (holding.source, holding.region)):
             holding = self.holdings[workers[0]]
-            assert holding.source is not None
-            current, stored = named_tensors(holding.source), self._stored[holding.region]
-            if not all(torch.equal(tensor.cpu(), stored[name]) for name, tensor in current.items()):
+            assert holding.source
+            current, stored = self._current(workers), self._stored[holding.region]
+            same = _changes_of(holding.source) is self._changes_sent[holding.region]
+            if not same or not all(torch.equal(tensor.cpu(), stored[name]) for name, tensor in current.items()):
                 self._put(workers, current, 1)
+
+    def _current(self, workers: Sequence[int]) -> Weights:
+        """The weights of these workers' source. Its layers may have changed, but not their names and shapes."""
+        source = self.holdings[workers[0]].source
+        if source is None or source.live:
+            return {}
+        weights = named_tensors(source.module)
+        if source.changes:
+            shapes = self.pool.slots[workers[0]].hello.weight_shapes
+            for name in sorted(weights.keys() ^ shapes.keys()):
+                how = "gained" if name in weights else "lost"
+                raise ValueError(f"the policy has {how} the weight {name!r}; make a new collector for it")
+        self._checked(workers[:1] if source.changes else workers, weights)
+        source.poll()
+        return weights
 
     def promise(self) -> None:
         """An update from the policy to all, whose copy is left to `catch_up`: the next batch would repeat it."""
@@ -64,22 +95,24 @@ class Publisher:
         source = self.holdings[0].source
         if source is None or any(holding.source is not source for holding in self.holdings):
             return False
-        own, given = named_tensors(source), {} if weights is None else _flatten(weights, "")
+        own, given = named_tensors(source.module), {} if weights is None else _flatten(weights, "")
         return all(name in own and own[name].data_ptr() == tensor.data_ptr() for name, tensor in given.items())
 
     def follow(self, workers: Iterable[int], step: int = 1) -> None:
         """Send the policy's weights, and go on following it."""
-        for group in self._groups(workers, lambda holding: id(holding.source)):
+        for group in self._groups(workers, lambda holding: holding.source):
             source = self.holdings[group[0]].source
             if source is None and self.pool.slots[group[0]].hello.weight_shapes:
                 raise ValueError("the policy comes from policy_factory, so pass the weights to send")
-            self._put(group, self._checked(group, named_tensors(source)) if source is not None else {}, step)
+            self._put(group, self._current(group), step)
             for worker in group:
                 self.holdings[worker].pinned = False
 
     def send(self, updates: Sequence[tuple[Sequence[int], Any]], prefix: str) -> None:
         """Send each set of weights to its workers, where they stay. If any set is wrong, none is sent."""
         checked = [(workers, self._checked(workers, _flatten(given, prefix))) for workers, given in updates]
+        for source in {self.holdings[worker].source for workers, _ in checked for worker in workers} - {None}:
+            source.poll()  # type: ignore[union-attr]
         for workers, weights in checked:
             self._put(workers, weights, 1)
             for worker in workers:
@@ -93,7 +126,7 @@ class Publisher:
                     raise KeyError(f"worker {worker}'s policy has no weight {name!r}; it has {list(shapes)}")
                 if shapes[name] not in (None, tensor.shape) or tensor.is_meta:
                     raise ValueError(
-                        f"weight {name!r}: worker {worker} expects values of shape {shapes[name]}, "
+                        f"the policy's weight {name!r}: worker {worker} expects values of shape {shapes[name]}, "
                         f"got {tuple(tensor.shape)} on {tensor.device}"
                     )
         return weights
@@ -106,13 +139,17 @@ class Publisher:
 
     def _put(self, workers: Sequence[int], weights: Weights, step: int) -> None:
         """A snapshot keeps what a partial update leaves out, because a worker may have skipped the one before."""
-        pool = self.pool
+        pool, source = self.pool, self.holdings[workers[0]].source if workers else None
+        if source and source.live:
+            _copy_into(source.module, weights)
+            weights = {}
 
         def kept(holding: _Holding) -> int | None:
             return None if self._stored[holding.region].keys() <= weights.keys() else holding.region
 
         with pool.lock:
-            for group in self._groups(workers, kept):
+            for group in self._groups(workers, lambda holding: (kept(holding), id(_changes_of(holding.source)))):
+                changes = _changes_of(self.holdings[group[0]].source)
                 old = self._stored[kept(self.holdings[group[0]])]
                 whole = {**{name: old[name].clone() for name in old if name not in weights}, **weights}
                 handles, weights_id = (
@@ -123,7 +160,11 @@ class Publisher:
                     busy = {holding.region for i, holding in enumerate(self.holdings) if i not in group}
                     busy |= {handle.words[c.IN_USE] - 1 for handle in pool.handles}
                     region = next(region for region in count() if region not in busy)
-                    self._stored[region] = pool.backend.store_weights(region, whole)
+                    stored = pool.backend.store_weights(
+                        region, whole if changes is None else {**whole, CHANGES: changes}
+                    )
+                    self._stored[region] = {name: stored[name] for name in whole}
+                    self._changes_sent[region] = changes
                     for worker in group:
                         self.holdings[worker].region = region
                         self.holdings[worker].version += step
@@ -146,7 +187,7 @@ class Publisher:
 
         return [
             {
-                "policy": copy(id(h.source), named_tensors(h.source)) if h.source is not None else {},
+                "policy": copy(id(h.source), named_tensors(h.source.module)) if h.source is not None else {},
                 "weights": own[i] if i in own else copy(h.region, self._stored[h.region]),
                 "version": h.version,
                 "pinned": h.pinned,
@@ -159,10 +200,19 @@ class Publisher:
             self._checked([worker], {**state["policy"], **state["weights"]})
         for worker, (holding, state) in enumerate(zip(self.holdings, states)):
             holding.version, holding.pinned = state["version"], state["pinned"]
-            for name, tensor in named_tensors(holding.source).items() if holding.source is not None else ():
-                if name in state["policy"]:
-                    tensor.detach().copy_(state["policy"][name])
+            if holding.source:
+                _copy_into(holding.source.module, state["policy"])
             self._put([worker], state["weights"], 0)
+
+
+def _changes_of(source: Source | None) -> torch.Tensor | None:
+    return source.changes.packed if source and source.changes else None
+
+
+def _copy_into(module: torch.nn.Module, weights: Weights) -> None:
+    for name, tensor in named_tensors(module).items() if weights else ():
+        if name in weights and weights[name].data_ptr() != tensor.data_ptr():
+            tensor.detach().copy_(weights[name].detach())
 
 
 def _flatten(weights: Any, prefix: str) -> dict[str, torch.Tensor]:

@@ -1,4 +1,4 @@
-"""Run a worker's policy on the step in progress."""
+"""Run a worker's policy with torch."""
 
 from __future__ import annotations
 
@@ -9,107 +9,98 @@ from typing import Any
 import torch
 from tensordict import is_tensor_collection
 from tensordict.nn import TensorDictModule, TensorDictModuleBase, TensorDictSequential
-from torchrl.envs import EnvBase
-from torchrl.modules import Actor, RandomPolicy, SafeModule, set_exploration_modules_spec_from_env
+from torchrl.modules import Actor, RandomPolicy, SafeModule
 
 from torchrl_ext._private import calls_by_position, has_hooks
 from torchrl_ext.batch import TRAJ_IDS, Key, as_key
-from torchrl_ext.collectors.policies.layers import direct_call, streamline
+from torchrl_ext.collectors.policies.base import Policy
+from torchrl_ext.collectors.protocol.messages import Settings
+from torchrl_ext.collectors.protocol.pickling import PolicyCopy
 from torchrl_ext.collectors.step import Step
 
 Call = tuple[Callable[..., Any], list[Key], list[Key]]  # a function of tensors, its in_keys, its out_keys
+Values = Mapping[Key, Any]
 
 
-class PolicyRunner:
+class _NeedsTensordict(Exception):
+    """Unusual inputs and results, and their error messages, are left to tensordict."""
+
+
+class EagerPolicy(Policy):
     """Gives the policy copies of the current keys, and stores what it writes.
 
     A plain `TensorDictModule`, or a sequence of them, is called on tensors: building a tensordict for it
     would cost as much as a small network does.
     """
 
-    def __init__(
-        self,
-        policy: Any,
-        step: Step,
-        specs: EnvBase,
-        device: torch.device | None,
-        compile_options: Mapping[str, Any] | None,
-        trust: bool,
-    ) -> None:
-        if isinstance(policy, torch.nn.Module):
-            set_exploration_modules_spec_from_env(policy, specs)
-        if isinstance(policy, torch.nn.Module) and compile_options is None:
-            streamline(policy)
-        self.step, self.device = step, device
-        self._policy = policy
-        self._calls = _plain_calls(policy) if trust or _takes_tensordict(policy, step) else _wrap(policy, step)
-        if any(None in (step.dtypes.get(key, ...) for key in call[1]) for call in self._calls or ()):
-            self._calls = None if isinstance(policy, TensorDictModuleBase) else self._calls
-        if compile_options is not None and self._calls:
-            self._calls = [(torch.compile(call, **compile_options), *keys) for call, *keys in self._calls]  # type: ignore[misc]
-        elif compile_options is not None:
-            self._policy = torch.compile(policy, **compile_options)
-        self._writable = step.state | {as_key(key) for key in getattr(policy, "out_keys", ())}
+    def __init__(self, own: PolicyCopy, step: Step, settings: Settings, device: torch.device | None) -> None:
+        super().__init__(own, step)
+        self.device = device
+        self._options = None if settings.compile_policy is None else dict(settings.compile_policy)
+        self._calls_before_compiling = self._options.pop("warmup", 0) if self._options else 0
+        self._takes_tensors = not (settings.trust_policy or _takes_tensordict(own.policy, step))
+        self._plain = True  # until it turns out to need a tensordict
+        self._env_keys: list[Key] = []  # known from the first call on
+        self._acted = False
+        self._compiled: dict[Any, Callable[..., Any]] = {}
+        self._policy: Any = None
+        self._calls: list[Call] | None = None
         self._inputs: list[Key] = []
-        self._first = True
-        self._only: tuple[Callable[..., Any], Key, Key] | None = None  # one tensor in, one out
+        self._writable: set[Key] = set()
 
-    def __call__(self, at: Any) -> None:
-        step = self.step
-        if self._only:
-            call, source, target = self._only
-            step.set(target, call(step.get(source, at)), at)
-            return
-        outputs = self._call_on_tensors(at) if self._calls else self._call_on_tensordict(at)
-        if self._first:
-            self._adopt(outputs, at)
-        for key, value in outputs.items():
-            step.set(key, value, at)
+    def describe(self) -> str:
+        return "torch" if self.device is None else f"torch (on {self.device})"
 
-    def _call_on_tensors(self, at: Any) -> dict[Key, Any]:
-        outputs: dict[Key, Any] = {}
-        for call, in_keys, out_keys in self._calls or ():
-            inputs = []
-            for key in in_keys:
-                value = outputs.get(key)
-                if value is None and key in self.step.arrays:
-                    value = self.step.get(key, at)
-                    value = value if self.device is None else value.to(self.device)
-                elif value is None and self._first:
-                    return self._fall_back(at)
-                inputs.append(value)
-            result = call(*inputs)
-            if type(result) is torch.Tensor and len(out_keys) == 1:
-                outputs[out_keys[0]] = result
-                if len(self._calls or ()) == len(in_keys) == 1 and self.device is None:
-                    self._only = call, in_keys[0], out_keys[0]
-                continue
-            if not isinstance(self._policy, TensorDictModuleBase) and isinstance(result, tuple):
-                out_keys += [(f"output{i}",) for i in range(len(out_keys), len(result))]
-            if type(result) is not tuple or len(result) != len(out_keys) or not all(map(torch.is_tensor, result)):
-                return self._fall_back(at)
-            outputs.update((key, value) for key, value in zip(out_keys, result) if key != ("_",))
-        return outputs
+    def refresh(self) -> None:
+        self._inputs = []
 
-    def _fall_back(self, at: Any) -> dict[Key, Any]:
-        """Leave unusual inputs and results, and their error messages, to tensordict."""
-        if not isinstance(self._policy, TensorDictModuleBase):
-            assert self._calls
-            self._policy = TensorDictModule(self._policy, *self._calls[0][1:])
-        self._calls = None
-        return self._call_on_tensordict(at)
-
-    def _call_on_tensordict(self, at: Any) -> dict[Key, Any]:
-        step = self.step
-        if not self._inputs:
+    def _prepare(self) -> None:
+        """Choose how to call the policy as it is now, and on which keys."""
+        step, policy = self.step, self.own.policy
+        if not self._env_keys:
             known = [key for key in step.arrays if key[0] not in ("next", "collector") and key not in step.actions]
-            self._inputs, self._env_keys = [*known, TRAJ_IDS], {*known, TRAJ_IDS} - set(step.outputs)
-        given = step.copies(self._inputs, at)
-        data = step.tensordict(given, at)
+            self._env_keys = [*known, TRAJ_IDS]
+        calls = _named_call(policy, step) if self._takes_tensors else _plain_calls(policy)
+        read = {key for call in calls or () for key in call[1]}
+        if calls and self._plain and all(step.dtypes.get(key, ...) is not None for key in read):
+            self._policy, self._calls, self._inputs = policy, calls, [key for key in read if key in step.arrays]
+            return
+        if calls and self._takes_tensors:
+            policy = TensorDictModule(*calls[0])
+        self._policy, self._calls = policy, None
+        self._writable = step.state | {as_key(key) for key in getattr(policy, "out_keys", ())}
+        written = [key for key in step.outputs if key[0] != "next" and self._acted]  # in the step before
+        self._inputs = list(dict.fromkeys([*self._env_keys, *written]))
+
+    def act(self, at: Any) -> None:
+        if not self._inputs:
+            self._prepare()
+        try:
+            outputs = self._outputs(self.step.copies(self._inputs, at), at)
+        except _NeedsTensordict:
+            self._plain = False
+            self.refresh()
+            return self.act(at)
+        if not self._acted:
+            self._adopt(outputs)
+        for key, value in outputs.items():
+            self.step.set(key, value, at)
+
+    def _outputs(self, given: Values, at: Any) -> Values:
+        return self._compute(at, True, given)
+
+    def _compute(self, at: Any, may_compile: bool, given: Values) -> Values:
+        if self.device is not None:
+            given = {key: value.to(self.device) for key, value in given.items()}
+        function: Any = _in_turn if self._calls else self._policy
+        if self._options is not None and may_compile:
+            function = self._maybe_compiled(function)
+        if self._calls:
+            return function(self._calls, given, self._takes_tensors)
+        data = self.step.tensordict(dict(given), at)
         if self.device is not None:
             data = data.to(self.device)
-            given = step.leaves(data)
-        result = self._policy(data)
+        result = function(data)
         if result is not None and not is_tensor_collection(result):
             raise TypeError(
                 f"the policy was given a tensordict and returned {type(result).__name__}; return the tensordict, "
@@ -117,13 +108,22 @@ class PolicyRunner:
             )
         return {
             key: value
-            for key, value in step.leaves(data if result is None else result).items()
+            for key, value in self.step.leaves(data if result is None else result).items()
             if key not in self._env_keys or (key in self._writable and value is not given[key])
         }
 
-    def _adopt(self, outputs: dict[Key, Any], at: Any) -> None:
+    def _maybe_compiled(self, function: Any) -> Callable[..., Any]:
+        if self._calls_before_compiling > 0:
+            self._calls_before_compiling -= 1
+            return function
+        if function not in self._compiled:
+            self._compiled = {function: torch.compile(function, **self._options or {})}
+        torch.compiler.cudagraph_mark_step_begin()
+        return self._compiled[function]
+
+    def _adopt(self, outputs: Values) -> None:
         """The first call fixes the policy's keys. As in TorchRL, its actions keep their own form."""
-        step, self._first = self.step, False
+        step = self.step
         for key in step.actions:
             if key not in outputs:
                 raise KeyError(f"the policy wrote {list(outputs)}, but the env needs the action {key}")
@@ -136,9 +136,24 @@ class PolicyRunner:
                 and value.is_floating_point() == (spec.dtype.kind == "f")
             ):
                 step.add(key, value.dtype, value.shape[len(step.shape) :])
-        step.outputs = list(outputs)
-        if self._inputs:  # a policy sees what it wrote in the step before
-            self._inputs += [key for key in outputs if key[0] != "next" and key not in self._inputs]
+        step.outputs, self._acted = list(outputs), True
+        self.refresh()
+
+
+def _in_turn(calls: list[Call], given: Values, names_extras: bool) -> Values:
+    """With `names_extras`, results beyond the actions are kept as "output1" and so on, as TorchRL does."""
+    outputs: dict[Key, Any] = {}
+    for call, in_keys, out_keys in calls:
+        if not all(key in outputs or key in given for key in in_keys):
+            raise _NeedsTensordict
+        result = call(*[outputs[key] if key in outputs else given[key] for key in in_keys])
+        results = result if isinstance(result, tuple) else (result,)
+        if names_extras:
+            out_keys = [*out_keys, *((f"output{i}",) for i in range(len(out_keys), len(results)))]
+        if len(results) != len(out_keys) or not all(isinstance(value, torch.Tensor) for value in results):
+            raise _NeedsTensordict
+        outputs.update({key: value for key, value in zip(out_keys, results) if key != ("_",)})
+    return outputs
 
 
 def _plain_calls(policy: Any) -> list[Call] | None:
@@ -148,7 +163,7 @@ def _plain_calls(policy: Any) -> list[Call] | None:
     if type(policy) in (TensorDictModule, SafeModule, Actor):
         if policy.inplace is not True or not calls_by_position(policy):
             return None
-        return [(direct_call(policy.module), list(map(as_key, policy.in_keys)), list(map(as_key, policy.out_keys)))]
+        return [(policy.module, list(map(as_key, policy.in_keys)), list(map(as_key, policy.out_keys)))]
     if type(policy) is not TensorDictSequential or policy.partial_tolerant or policy.inplace not in (None, True):
         return None
     parts = [_plain_calls(policy[i]) for i in range(len(policy))]
@@ -172,7 +187,7 @@ def _takes_tensordict(policy: Any, step: Step) -> bool:
     return True
 
 
-def _wrap(policy: Any, step: Step) -> list[Call]:
+def _named_call(policy: Any, step: Step) -> list[Call]:
     """As in TorchRL, a module whose arguments are named after observation keys returns the actions."""
     return [(policy, [(p.name,) for p in _parameters(policy) if (p.name,) in step.observed], list(step.actions))]
 

@@ -53,7 +53,8 @@ _SHORTEST_SPAN_NS = 500_000
 ) = range(16, 26)
 _RETURNS = TIMES + len(PHASES)
 _SPANS = _RETURNS + KEPT_RETURNS
-STATUS_END = _SPANS + 3 * KEPT_SPANS
+_DESCRIPTION = _SPANS + 3 * KEPT_SPANS  # text: how the policy and the envs are run
+STATUS_END = _DESCRIPTION + 256
 # One count for envs that step together, or one each. SAVED counts steps written to the replay.
 LIMIT, PRODUCED, SAVED = (MAX_COUNTERS * n for n in (1, 2, 3))
 CONTROL_BYTES = 8 * 4 * MAX_COUNTERS
@@ -84,7 +85,8 @@ class ControlBlock:
         self.words = memoryview(memory).cast("q")  # quick for single words
         self.array = np.frombuffer(memory, np.int64)
         self._returns = self.array[_RETURNS:_SPANS].view(np.float64)
-        self._spans = self.array[_SPANS:STATUS_END].reshape(-1, 3)
+        self._spans = self.array[_SPANS:_DESCRIPTION].reshape(-1, 3)
+        self._description = self.array[_DESCRIPTION:STATUS_END].view(f"S{8 * (STATUS_END - _DESCRIPTION)}")
         self.use_counters(1)
 
     def release(self) -> None:
@@ -115,6 +117,13 @@ class ControlBlock:
         """Move times that were taken on another machine onto this one's clock."""
         self.array[SINCE : BEAT + 1] += by
         self._spans[:, 1:] += by
+
+    def describe(self, engine: str, driver: str) -> None:
+        self._description[0] = f"{engine[:600]}\0{driver}".encode()
+
+    def description(self) -> tuple[str, str]:
+        engine, _, driver = self._description[0].decode(errors="replace").partition("\0")
+        return engine, driver
 
     def log_return(self, value: float) -> None:
         self._returns[self.words[FINISHED] % KEPT_RETURNS] = value

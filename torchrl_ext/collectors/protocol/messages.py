@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from torchrl_ext.batch import Arrays, Key
+from torchrl_ext.collectors.protocol.pickling import PackedPolicy, PolicyCopy
 from torchrl_ext.collectors.protocol.record import Layout
 
 # WaitResetCollector waits this long for a worker's resets in one batch, so that quick ones leave no bubble.
@@ -67,7 +68,7 @@ class WorkerSpec:
     env_kwargs: Mapping[str, Any]
     shared_instance: bool  # `make_env` is an env, and others have copies of it with the same generator
     frames: int
-    policy: bytes | None
+    policy: PackedPolicy | PolicyCopy | None  # the latter is the caller's own, and is used in place
     make_policy: Callable[[], Any] | None
     policy_device: torch.device | None
     env_device: torch.device | None
@@ -86,7 +87,7 @@ class Hello:
     length: int
     counters: int
     resets_on_next_step: bool
-    driver: str
+    device: torch.device | None  # the envs'
     env_layout: Layout
     weight_shapes: Mapping[str, tuple[int, ...] | None]
 

@@ -1,51 +1,157 @@
-"""How policies and env factories travel to workers."""
+"""How policies, their later changes, and envs travel to workers."""
 
 from __future__ import annotations
 
+import ctypes
 import io
 import pickle
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import dataclass, field
 from importlib import import_module
+from types import FunctionType
 from typing import Any
 
 import cloudpickle
 import torch
+from torch.nn.parameter import UninitializedBuffer, is_lazy
+
+from torchrl_ext.collectors.protocol.weights import named_tensors
+
+CHANGES = ""  # the entry of a snapshot of weights that has the policy's other changes; no weight has this name
+Changes = dict[tuple[int, str], tuple[int, bytes | None]]  # part and attribute -> number and value, None if deleted
 
 
-class _OnCpu(cloudpickle.Pickler):
-    """Moves tensors and devices to the CPU, so that unpickling never initialises CUDA."""
+def is_shared(value: Any) -> bool:
+    """Whether this is one object for all processes, which a copy would cut off from the others."""
+    if isinstance(value, torch.Tensor):
+        return not is_lazy(value) and value.is_cpu and value.is_shared()
+    if isinstance(value, (ctypes.Array, ctypes.Structure, ctypes.c_int.__base__)):  # type: ignore[arg-type]
+        return hasattr(value, "_wrapper")
+    return not isinstance(value, type) and "multiprocessing" in type(value).__module__.split(".")[:2]
+
+
+class Pickler(cloudpickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        if type(value) is UninitializedBuffer:  # torch's own way brings it back as a parameter
+            return UninitializedBuffer, (False, value.device, value.dtype)
+        return super().reducer_override(value)
+
+
+class _Referring(Pickler):
+    def __init__(self, file: io.BytesIO, reference: Callable[[Any], Hashable], on_cpu: bool) -> None:
+        self._reference, self._on_cpu = reference, on_cpu
+        super().__init__(file)
+
+    def persistent_id(self, value: Any) -> Hashable:
+        return self._reference(value)
 
     def reducer_override(self, value: Any) -> Any:
-        if type(value) is torch.Tensor and value.device.type not in ("cpu", "meta"):
+        if self._on_cpu and type(value) is torch.Tensor and value.device.type not in ("cpu", "meta"):
             return torch.as_tensor, (value.detach().cpu(),)
-        if type(value) is torch.device and value.type not in ("cpu", "meta"):
+        if self._on_cpu and type(value) is torch.device and value.type not in ("cpu", "meta"):
             return torch.device, ("cpu",)
         return super().reducer_override(value)
 
 
-def dumps_on_cpu(value: Any) -> bytes:
+def dumps(value: Any, reference: Callable[[Any], Hashable], on_cpu: bool = True) -> bytes:
+    """Objects for which `reference` is not None are not copied: `loads` looks them up by it.
+
+    With `on_cpu`, tensors and devices move to the CPU, so that unpickling never initialises CUDA.
+    """
     file = io.BytesIO()
-    _OnCpu(file).dump(value)
+    _Referring(file, reference, on_cpu).dump(value)
     return file.getvalue()
 
 
-def weights_holder(policy: Any) -> torch.nn.Module:
+def loads(data: bytes, look_up: Callable[[Any], Any]) -> Any:
+    class Resolving(pickle.Unpickler):
+        def persistent_load(self, reference: Any) -> Any:
+            return look_up(reference)
+
+    return Resolving(io.BytesIO(data)).load()
+
+
+def _dumps_except(value: Any, stays: Callable[[Any], bool], on_cpu: bool = False) -> tuple[bytes, list[Any]]:
+    """The pickle, and the objects that it refers to by their position."""
+    kept: dict[int, tuple[int, Any]] = {}
+    data = dumps(value, lambda own: kept.setdefault(id(own), (len(kept), own))[0] if stays(own) else None, on_cpu)
+    return data, [own for _, own in kept.values()]
+
+
+def copy_sharing(value: Any) -> Any:
+    """A deep copy in which what is shared between processes stays shared."""
+    data, shared = _dumps_except(value, is_shared)
+    return loads(data, shared.__getitem__)
+
+
+@dataclass
+class PolicyCopy:
+    """A policy, and the module that holds its weights.
+
+    `parts` are the objects whose attributes can be changed from afar, in the same order in every process.
+    """
+
+    policy: Any
+    module: torch.nn.Module
+    parts: list[Any] = field(default_factory=list)
+    shared: Sequence[Any] = ()
+    applied: int = 0  # the number of the latest change
+
+    @classmethod
+    def of(cls, policy: Any) -> PolicyCopy:
+        own = cls(policy, _weights_holder(policy))
+        owner = getattr(policy, "__self__", policy)
+        plain_object = not isinstance(owner, (torch.nn.Module, FunctionType, type)) and hasattr(owner, "__dict__")
+        own.parts = [own, *own.module.modules(), *([owner] if plain_object else [])]
+        return own
+
+    def pack(self, share: bool) -> PackedPolicy:
+        """Parameters and buffers are always copied, because a worker changes them only whole."""
+        weights = set(map(id, named_tensors(self.module).values()))
+        data, shared = _dumps_except(self, lambda own: share and is_shared(own) and id(own) not in weights, on_cpu=True)
+        return PackedPolicy(data, shared)
+
+    def apply(self, changes: torch.Tensor) -> None:
+        """Make those of the parent's changes that are new here."""
+        tables = {"part": self.parts, "shared": self.shared, "weight": named_tensors(self.module)}
+        new = [(where, own) for where, own in pickle.loads(changes.numpy().data).items() if own[0] > self.applied]
+        for (part, name), (number, data) in new:
+            if data is None:
+                vars(self.parts[part]).pop(name, None)
+            else:
+                vars(self.parts[part])[name] = loads(data, lambda own: tables[own[0]][own[1]])  # type: ignore[index]
+            self.applied = max(self.applied, number)
+
+
+@dataclass(frozen=True)
+class PackedPolicy:
+    """Pickled once for all workers. The `shared` objects can only be pickled as each process starts."""
+
+    data: bytes
+    shared: Sequence[Any]
+
+    def unpack(self) -> PolicyCopy:
+        own: PolicyCopy = loads(self.data, self.shared.__getitem__)
+        own.shared = self.shared
+        return own
+
+
+def _weights_holder(policy: Any) -> torch.nn.Module:
     """The policy if it is a module; otherwise the modules that it closes over or holds."""
     if isinstance(policy, torch.nn.Module):
         return policy
-    found = torch.nn.ModuleList()
+    found: list[Any] = []
 
-    class Finder(cloudpickle.Pickler):
-        def reducer_override(self, value: Any) -> Any:
-            if not isinstance(value, torch.nn.Module):
-                return super().reducer_override(value)
+    def note(value: Any) -> int | None:
+        if isinstance(value, torch.nn.Module) and not any(value is own for own in found):
             found.append(value)
-            return object, ()
+        return 0 if isinstance(value, (torch.nn.Module, torch.Tensor)) or is_shared(value) else None
 
-    Finder(io.BytesIO()).dump(policy)
-    return found[0] if len(found) == 1 else found
+    with suppress(Exception):  # a policy that is used where it was made need not be picklable
+        dumps(policy, note)
+    return found[0] if len(found) == 1 else torch.nn.ModuleList(found)
 
 
 def export_gym_registry() -> dict[str, bytes]:

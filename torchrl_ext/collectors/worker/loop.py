@@ -47,6 +47,7 @@ from torchrl_ext.collectors.worker.requests import RequestHandler, example_of
 
 _INSTANT_RESET_NS = 1_000_000  # too quick to be worth putting off until the rest of the group has finished
 _THROTTLE_WAIT_S = 0.05
+_DESCRIBE_EVERY = 64  # steps
 
 
 class Worker:
@@ -90,12 +91,17 @@ class Worker:
             self.length,
             self._counters,
             driver.resets_on_next_step,
-            driver.name,
+            driver.specs.device,
             handler.env_layout,
             shapes,
         )
+        self._describe()
         self.control.enter(c.IDLE)
         self.channel.send(hello)
+
+    def _describe(self) -> None:
+        self._steps_to_describe = _DESCRIBE_EVERY
+        self.control.describe(self.handler.policy.describe(), self.handler.driver.describe())
 
     def _bind(self) -> None:
         step = self.step
@@ -150,9 +156,10 @@ class Worker:
             self._load_weights()
         if handler.pre_collect_hook and (self._hooked == control.produced).all():
             handler.pre_collect_hook()
-        if handler.act and (active is None or active.any()):
-            handler.act(at)
-        if words[RANDOM] or not handler.act:
+            handler.refresh()
+        if active is None or active.any():
+            handler.policy.act(at)
+        if words[RANDOM] or not handler.acts:
             for key, action in handler.driver.random_actions().items():
                 step.set(key, action[at].reshape(step.arrays[key][at].shape), at)
         if self.ring is None and self.spec.settings.rows_may_be_short:
@@ -160,6 +167,9 @@ class Worker:
 
         control.enter(c.STEP)
         handler.driver.step(active)
+        self._steps_to_describe -= 1
+        if not self._steps_to_describe:
+            self._describe()
         self._store(active)
 
         if active is None and step.size > 1:
@@ -308,13 +318,14 @@ class Worker:
             block = self._block(span)
             data = (block.pad() if self._apart else block).tensordict()
             self.handler.post_collect_hook(data)
+            self.handler.refresh()
             if not self.spec.settings.rows_may_be_short and not self._apart:  # the parent has taken none of them yet
                 span.copy_from(data)
 
     def _load_weights(self) -> None:
         with self.channel.weights() as weights:
             self._weights_id, version = self.words[WEIGHTS_ID], self.words[c.VERSION]
-            self.handler.load_weights(weights)
+            self.handler.policy.load_weights(weights)
             self.words[c.IN_USE] = 1 + self.words[c.REGION]
         for key in VERSION_KEYS if self.spec.settings.track_policy_version else ():
             self.step.arrays[key][...] = version
@@ -333,6 +344,8 @@ class Worker:
             answer = Reply(cloudpickle.dumps(getattr(self.handler, request.method)(*request.args)))
         except Exception as error:
             answer = describe(error, self.control, fatal=False)
+        self.handler.refresh()
+        self._describe()
         self.control.enter(c.IDLE)
         self.channel.send(answer)
 

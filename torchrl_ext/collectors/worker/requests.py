@@ -2,20 +2,19 @@
 
 from __future__ import annotations
 
-import pickle
 import random
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from copy import deepcopy
+from dataclasses import replace
 from types import SimpleNamespace
 from typing import Any
 
-import cloudpickle
 import numpy as np
 import torch
 from torch.nn.parameter import is_lazy
 from torchrl.envs import EnvBase
-from torchrl.modules import RandomPolicy
+from torchrl.modules import RandomPolicy, set_exploration_modules_spec_from_env
 
 from torchrl_ext._private import fetched, resolve, unbound_copy
 from torchrl_ext.batch import EPISODE_STEP, TRAJ_IDS
@@ -23,92 +22,102 @@ from torchrl_ext.collectors.envs import state as env_state
 from torchrl_ext.collectors.envs.base import Driver
 from torchrl_ext.collectors.envs.choose import is_env, make_driver
 from torchrl_ext.collectors.envs.transformed import same_settings
-from torchrl_ext.collectors.policies.eager import PolicyRunner
-from torchrl_ext.collectors.protocol.messages import VERSION_KEYS, Example, WorkerSpec
-from torchrl_ext.collectors.protocol.pickling import import_gym_registry, weights_holder
-from torchrl_ext.collectors.protocol.weights import Weights, is_borrowed, named_tensors
+from torchrl_ext.collectors.policies.base import NoPolicy, Policy, device_of
+from torchrl_ext.collectors.policies.eager import EagerPolicy
+from torchrl_ext.collectors.policies.traced import TracedPolicy
+from torchrl_ext.collectors.protocol.messages import VERSION_KEYS, Example, Settings, WorkerSpec
+from torchrl_ext.collectors.protocol.pickling import PolicyCopy, copy_sharing, import_gym_registry
+from torchrl_ext.collectors.protocol.weights import named_tensors
 from torchrl_ext.collectors.step import Step
 
 
 class RequestHandler:
+    """Builds and owns a worker's envs and policy. The methods under "Requests" are what the parent can call."""
+
     def __init__(self, spec: WorkerSpec, beat: Callable[[], None]) -> None:
         self.spec = spec
         self.envs: list[Any] = []
+        self.closes_envs = True
         self.pre_collect_hook, self.post_collect_hook = spec.settings.pre_collect_hook, spec.settings.post_collect_hook
         self.hooked = bool(self.pre_collect_hook or self.post_collect_hook)
         self.needs_reset = True  # every env needs a reset
         self._beat = beat if spec.settings.timeout else None
-        self._seeded = False
+        self.seeded = False
         self._unused_seed: tuple[int, bool] | None = None  # drivers may apply a seed only at the next reset
 
     def build(self) -> None:
         spec, settings = self.spec, self.spec.settings
-        self._seed_generators(None)
+        if not settings.in_place:
+            self._seed_generators(None)
         import_gym_registry(spec.gym_registry)
         if spec.feed:
             spec.feed.next_shard = spec.serial
         if settings.init_fn:
             settings.init_fn()
-        if spec.make_policy:
-            self.policy = spec.make_policy()
-            self.module = weights_holder(self.policy)
-        else:
-            self.policy, self.module = pickle.loads(spec.policy) if spec.policy else (None, torch.nn.Module())
-        if spec.policy_device is not None:
-            self.module.to(spec.policy_device)
+        self.own = self._make_own_policy()
         for _ in range(settings.envs_per_worker):
-            env = deepcopy(spec.make_env) if is_env(spec.make_env) else spec.make_env(**spec.env_kwargs)
+            env = self._make_env()
             if any(env is other for other in self.envs):
                 raise ValueError("the env factory returned the same env twice; it must build a new one each time")
             self.envs.append(env.to(spec.env_device) if spec.env_device and isinstance(env, EnvBase) else env)
         self.driver = self._make_driver(self.envs)
         self.env_layout = Step(self.driver.specs).layout()
-        if type(self.policy) is RandomPolicy:  # its spec knows nothing of envs_per_worker, or of envs that idle
-            specs, own = self.driver.specs, self.policy.action_spec
-            if own is None or own in (specs.action_spec_unbatched, specs.full_action_spec_unbatched):
-                self.policy = None
-        self.step, self.act = self._make_step(self.policy, settings.compile_policy)
+        self.policy = self._make_policy(self.own, settings)
+        self.step, self.acts = self.policy.step, not isinstance(self.policy, NoPolicy)
         self.driver.attach(self.step, self._beat)
         if spec.shared_instance or (spec.restarts and is_env(spec.make_env)):
             self._seed_envs_at_random()
 
-    def _make_step(self, policy: Any, compile_options: Any) -> tuple[Step, PolicyRunner | None]:
-        settings, specs = self.spec.settings, self.driver.specs
+    def _make_own_policy(self) -> PolicyCopy:
+        spec = self.spec
+        if isinstance(spec.policy, PolicyCopy):
+            return spec.policy
+        own = spec.policy.unpack() if spec.policy else PolicyCopy.of(spec.make_policy and spec.make_policy())
+        if spec.policy_device is not None:
+            own.module.to(spec.policy_device)
+        return own
+
+    def _make_env(self) -> Any:
+        spec = self.spec
+        if not is_env(spec.make_env):
+            return spec.make_env(**spec.env_kwargs)
+        return spec.make_env if spec.settings.in_place else copy_sharing(spec.make_env)
+
+    def _make_policy(self, own: PolicyCopy, settings: Settings) -> Policy:
+        specs = self.driver.specs
         step = Step(specs)
         for key in (TRAJ_IDS, EPISODE_STEP, *(VERSION_KEYS if settings.track_policy_version else ())):
             step.add(key, torch.int64)
-        if policy is None:
-            return step, None
-        device = self.spec.policy_device or next((t.device for t in named_tensors(self.module).values()), None)
-        device = None if device is None or device.type == "cpu" else device
-        return step, PolicyRunner(policy, step, specs, device, compile_options, settings.trust_policy)
+        if own.policy is None or _draws_from_env_spec(own.policy, specs):
+            return NoPolicy(own, step)
+        if isinstance(own.policy, torch.nn.Module):
+            set_exploration_modules_spec_from_env(own.policy, specs)
+        device = device_of(own.module, self.spec.policy_device)
+        if settings.traces and device is None:
+            return TracedPolicy(own, step, settings)
+        return EagerPolicy(own, step, settings, device)
 
     def _seed_envs_at_random(self) -> None:
         self._unused_seed = int(np.random.randint(1 << 31)), False
         self.driver.seed(*self._unused_seed)
 
     def _make_driver(self, envs: list[Any]) -> Driver:
-        return make_driver(envs, self.policy, self.spec.settings)
+        return make_driver(envs, self.own.policy, self.spec.settings)
 
     def start(self) -> None:
         self.driver.start()
         self.needs_reset, self._unused_seed = False, None
 
     def weight_shapes(self) -> dict[str, tuple[int, ...] | None]:
-        return {name: None if is_lazy(t) else tuple(t.shape) for name, t in named_tensors(self.module).items()}
+        return {name: None if is_lazy(t) else tuple(t.shape) for name, t in named_tensors(self.own.module).items()}
 
-    def load_weights(self, weights: Weights) -> None:
-        own = named_tensors(self.module)
-        for name, tensor in weights.items():
-            if is_lazy(own[name]):
-                own[name].materialize(tensor.shape)  # type: ignore[attr-defined]
-            if is_borrowed(own[name]):
-                own[name].data = tensor.to(own[name].dtype)
-            else:
-                own[name].copy_(tensor)
+    def refresh(self) -> None:
+        """Someone may have changed the policy or the envs."""
+        self.policy.refresh()
+        self.driver.refresh()
 
     def close(self) -> None:
-        while self.envs:
+        while self.envs and self.closes_envs:
             _close(self.envs.pop())
 
     def _seed_generators(self, seed: int | None) -> None:
@@ -116,14 +125,16 @@ class RequestHandler:
         random.seed(python_seed)
         np.random.seed(numpy_seed)
         torch.default_generator.manual_seed(torch_seed)
-        if any(device and device.type != "cpu" for device in (self.spec.policy_device, self.spec.env_device)):
+        devices = self.spec.policy_device, self.spec.env_device
+        if not self.spec.settings.in_place and any(device and device.type != "cpu" for device in devices):
             torch.manual_seed(torch_seed)
 
     # Requests.
 
     def seed(self, seed: int, static: bool) -> int:
         self._seed_generators(seed)
-        self.needs_reset = self._seeded = True
+        self.policy.restart()
+        self.needs_reset = self.seeded = True
         self._unused_seed = seed, static
         return self.driver.seed(seed, static)
 
@@ -142,7 +153,7 @@ class RequestHandler:
         self.envs, self.driver = envs, driver
         if self._unused_seed:
             driver.seed(*self._unused_seed)
-        elif self._seeded and replaced:
+        elif self.seeded and replaced:
             self._seed_envs_at_random()
         for old, new in replaced:
             if not any(layer is own for layer in _layers(new) for own in _layers(old)):
@@ -152,7 +163,7 @@ class RequestHandler:
         """Read or call "env.…" on each env, or "policy.…"."""
         found, before = [], [unbound_copy(own) for own in self._transforms()] if call else None
         for env in self.envs if path.startswith("env") else self.envs[:1]:
-            value = resolve(SimpleNamespace(env=_Attributes(env, self.driver.specs), policy=self.policy), path)
+            value = resolve(SimpleNamespace(env=_Attributes(env, self.driver.specs), policy=self.own.policy), path)
             found.append(fetched(value) if call is None else value(*call[0], **call[1]))
         if call and not same_settings(before, self._transforms()):  # the driver has read or copied them
             self.update_envs(lambda env: None)
@@ -164,12 +175,13 @@ class RequestHandler:
     def example(self) -> Example | None:
         """A step drawn from the specs, on which a copy of the policy has acted; None if it will not."""
         with suppress(Exception):
-            step, act = self._make_step(cloudpickle.loads(cloudpickle.dumps(self.policy)), None)
+            settings = replace(self.spec.settings, traces=False, compile_policy=None)
+            policy = self._make_policy(copy_sharing(self.own), settings)
+            step = policy.step
             step.write(self.driver.specs.full_observation_spec.rand().update(self.driver.specs.rand_action()))
             for array in step.arrays.values():
                 np.nan_to_num(array, copy=False, posinf=1, neginf=-1)  # drawn from a half-open space
-            if act:
-                act(...)
+            policy.act(...)
             return example_of(step)
         return None
 
@@ -179,13 +191,21 @@ class RequestHandler:
 
     def state_dict(self, with_weights: bool) -> dict[str, Any]:
         envs = [env_state.save(env) for env in self.envs]
-        weights = named_tensors(self.module) if with_weights else {}
+        weights = named_tensors(self.own.module) if with_weights else {}
         return {"envs": envs, "weights": {name: tensor.detach().cpu() for name, tensor in weights.items()}}
 
     def load_state_dict(self, envs: list[Any]) -> None:
         self.needs_reset = True
         for env, state in zip(self.envs, envs):
             env_state.load(env, state)
+
+
+def _draws_from_env_spec(policy: Any, specs: EnvBase) -> bool:
+    """Such a `RandomPolicy` gives way to the driver, as its spec knows nothing of envs_per_worker or of idle envs."""
+    if type(policy) is not RandomPolicy:
+        return False
+    own = policy.action_spec
+    return own is None or own in (specs.action_spec_unbatched, specs.full_action_spec_unbatched)
 
 
 def example_of(step: Step) -> Example:
