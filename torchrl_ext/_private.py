@@ -132,13 +132,17 @@ def namespaces_of(value: Any) -> list[dict[str, Any]]:
     return [vars(value)]
 
 
-def attributes_for_forward(value: Any) -> dict[str, Any]:
-    """The attributes that a copy needs in order to act, other than its weights."""
-    state = value.__getstate__() if "__getstate__" in vars(type(value)) else vars(value)
-    state = state if isinstance(state, dict) else vars(value)
+def settings_of(value: Any) -> dict[str, Any]:
+    """The attributes that decide what a module does in a forward pass, other than its weights."""
+    if isinstance(value, TensorDictBase):
+        return {}
     unused = ("_backward_", "_is_full_backward_hook", "_state_dict_", "_load_state_dict_", "_compiled_call_impl")
-    caches = ("_flat_weight_refs", "_cache", "_last_op", "_parameters", "_buffers")
-    return {name: own for name, own in state.items() if not name.startswith(unused) and name not in caches}
+    weights = ("_parameters", "_buffers", *RNN_CACHES)
+    return {name: own for name, own in vars(value).items() if not name.startswith(unused) and name not in weights}
+
+
+# A recurrent module's list of its weights, which it makes anew whenever a loss has swapped those.
+RNN_CACHES = ("_flat_weights", "_flat_weight_refs")
 
 
 def tensordict_contents(data: TensorDictBase) -> list[Any]:

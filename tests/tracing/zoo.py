@@ -23,6 +23,8 @@ from torchrl.data import Bounded, Categorical, Composite, OneHot, Unbounded
 from torchrl.envs import EnvBase, GymWrapper
 from torchrl.modules.models.models import DuelingMlpDQNet
 
+from torchrl_ext.collectors.tracing import tracer
+
 OBS = ["observation"]
 BOX = spaces.Box(-2, 2, (5,), np.float32)
 THREE, PLANE = spaces.Discrete(3), spaces.Box(-1, 1, (2,), np.float32)
@@ -316,3 +318,17 @@ def build(name):
     if name == "dueling":
         policy(TensorDict(observation=torch.zeros(5)))
     return make_env, policy
+
+
+def trace_soon():
+    tracer.WARM_UP_CALLS = 3
+
+
+def is_traced(collector):
+    return "engine='onnxruntime (traced)'" in repr(collector)
+
+
+def assert_close(got, expected):
+    assert set(got.keys(True, True)) == set(expected.keys(True, True))
+    for key, value in expected.items(True, True):
+        torch.testing.assert_close(got[key], value, rtol=1e-3, atol=1e-4, msg=lambda text, key=key: f"{key}: {text}")

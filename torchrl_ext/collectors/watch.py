@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections import deque
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Iterator
 from functools import partial
 from itertools import chain
 from operator import is_
@@ -14,11 +14,21 @@ from typing import Any
 import numpy as np
 import torch
 from tensordict import TensorDictBase
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+from torchrl.data import ReplayBuffer
 from torchrl.envs import EnvBase
 
-from torchrl_ext._private import tensordict_contents
+from torchrl_ext._private import RNN_CACHES, tensordict_contents
 
-_NOT_ENTERED = (type, ModuleType, EnvBase, weakref.ref)  # a transform refers to its env, which is always changing
+Choice = Callable[[Any], Callable[[str], bool] | None]
+
+LEARNERS = (Optimizer, LRScheduler, ReplayBuffer)  # what a policy may hold for its training, and does not act with
+_NOT_ENTERED = (type, ModuleType, EnvBase, weakref.ref, *LEARNERS)  # a transform refers to its ever-changing env
+
+
+def _is_no_cache(name: str) -> bool:
+    return name not in RNN_CACHES
 
 
 def same_value(a: Any, b: Any) -> bool:
@@ -29,9 +39,11 @@ class Watch:
     """A snapshot of which object is where, in all that `roots` hold. The objects in `without` are not entered.
 
     It does not look at the values in tensors and arrays, but lists them in `tensors` and `arrays`.
+    `matters` can give, for an object, a test of which of its attributes to watch.
     """
 
-    def __init__(self, roots: Iterable[Any], without: Collection[int] = ()) -> None:
+    def __init__(self, roots: Iterable[Any], without: Collection[int] = (), matters: Choice = lambda _: None) -> None:
+        self._matters = matters
         self.tensors: list[torch.Tensor] = []
         self.arrays: list[np.ndarray] = []
         self._empty: list[Any] = []  # most of a module's containers, and the quickest to check
@@ -70,7 +82,11 @@ class Watch:
             self._cells += cells
             return [cell.cell_contents for cell in cells]
         elif type(value).__dictoffset__:
-            return [vars(value)]
+            matters = _is_no_cache if isinstance(value, torch.nn.RNNBase) else self._matters(value)
+            if matters is None:
+                return [vars(value)]
+            self._filled.append(_Chosen(vars(value), matters))
+            return self._filled[-1]
         return ()
 
     def _contents(self) -> list[Any]:
@@ -81,3 +97,13 @@ class Watch:
         if any(self._empty) or len(now) != len(before):
             return True
         return not (all(map(is_, now, before)) or all(map(same_value, now, before)))
+
+
+class _Chosen:
+    """A live view of the values of some of a dict's keys."""
+
+    def __init__(self, table: dict[str, Any], is_chosen: Callable[[str], bool]) -> None:
+        self.table, self.is_chosen = table, is_chosen
+
+    def __iter__(self) -> Iterator[Any]:
+        return (value for key, value in self.table.items() if self.is_chosen(key))

@@ -10,10 +10,10 @@ import numpy as np
 import torch
 from torch.nn.parameter import is_lazy
 
-from torchrl_ext._private import attributes_for_forward
+from torchrl_ext._private import settings_of
 from torchrl_ext.collectors.protocol.pickling import Changes, PolicyCopy, dumps
 from torchrl_ext.collectors.protocol.weights import named_tensors
-from torchrl_ext.collectors.watch import Watch
+from torchrl_ext.collectors.watch import LEARNERS, Watch
 
 
 class _Part:
@@ -22,7 +22,7 @@ class _Part:
     def __init__(self, owner: Any, without: set[int]) -> None:
         self.owner = owner
         self.sent: dict[str, Hashable] = {}
-        self.watch = Watch([vars(owner)], without)
+        self.watch = Watch([owner], without - {id(owner)})
         held = [own for own in self.watch.tensors if not is_lazy(own) and not own.is_meta and own.grad_fn is None]
         self._tensors = [(tensor, tensor.detach().clone()) for tensor in held]
         self._arrays = [(array, array.tobytes()) for array in self.watch.arrays]
@@ -73,10 +73,10 @@ class PolicyChanges:
 
     def _pickled(self, owner: Any, references: dict[int, Hashable]) -> dict[str, Hashable]:
         pickled: dict[str, Hashable] = {}
-        attributes = {"policy": owner.policy} if owner is self._own else attributes_for_forward(owner)
+        attributes = {"policy": owner.policy} if owner is self._own else settings_of(owner)
         for name, value in attributes.items():
-            if any(tensor.grad_fn for tensor in Watch([value], references).tensors):
-                continue  # left there by the learner's forward pass
+            if isinstance(value, LEARNERS) or any(tensor.grad_fn for tensor in Watch([value], references).tensors):
+                continue  # the learner's own, or left there by its forward pass
             try:
                 pickled[name] = dumps(value, lambda own: references.get(id(own)))
             except Exception as error:

@@ -49,7 +49,7 @@ class TracedPolicy(EagerPolicy):
     def _outputs(self, given: Values, at: Any) -> Values:
         active = None if at is ... else int(np.count_nonzero(at))
         if active not in self._tracers:
-            if not self._acted or self._unusable_input() or len(self._tracers) >= _MOST_TRACERS:
+            if self._unusable_input() or len(self._tracers) >= _MOST_TRACERS:
                 return super()._outputs(given, at)
             at = at if at is ... else at.copy()  # only its count matters
             compiled, plain = partial(self._compute, at, True), partial(self._compute, at, False)

@@ -26,7 +26,7 @@ from tensordict.nn import composite_lp_aggregate
 from torchrl.envs import exploration_type
 from torchrl.modules import recurrent_mode
 
-from torchrl_ext._private import has_global_hooks, hooks_of, namespaces_of
+from torchrl_ext._private import has_global_hooks, hooks_of, namespaces_of, tensordict_contents
 from torchrl_ext.collectors.tracing.graph import Untraceable
 from torchrl_ext.collectors.watch import Watch, same_value
 
@@ -70,11 +70,12 @@ class Reads:
     def __init__(self, modules: Sequence[Any]) -> None:
         self.modules, self._modes = modules, _modes()
         self._watch = Watch(modules)
-        self._objects: list[Any] = []  # tensors and modules that it reaches
+        self._objects: list[Any] = []  # modules and other objects that it reaches
         self._calls: list[tuple[str, CodeType, dict[str, Any], dict[str, Any]]] = []
         self._bindings: list[tuple[Callable[[Any, Any], Any], Any, Any, str]] = []
         self._contents: list[tuple[Callable[[], Any], Any, str]] = []
-        self._names: set[str] = set()
+        self._names: set[str] = set()  # in users' code
+        self._trusted_code: set[CodeType] = set()
         self._seen: dict[int, Any] = {}
 
     @property
@@ -86,6 +87,8 @@ class Reads:
         def on_call(frame: FrameType, *_: Any) -> None:
             if is_users(frame):
                 self._calls.append((name_of(frame), frame.f_code, frame.f_globals, dict(frame.f_locals)))
+            else:
+                self._trusted_code.add(frame.f_code)
 
         earlier, collecting = sys.gettrace(), gc.isenabled()
         gc.disable()  # finalisers of other objects would seem to be part of the call
@@ -102,7 +105,14 @@ class Reads:
         try:
             self._inspect()
         finally:
-            self._watch = Watch([*self.modules, *self._objects])
+            self._watch = Watch([*self.modules, *self._objects], matters=self._attributes_read)
+
+    def _attributes_read(self, owner: Any) -> Callable[[str], bool] | None:
+        """A users' object may hold counts and logs of its training, which change and which no call reads."""
+        if not _is_users_module(type(owner).__module__) or not self._names.isdisjoint(_ANY_ATTRIBUTE):
+            return None
+        names = self._names.union(*(code.co_names for code in self._trusted_code))
+        return lambda name: name in names or name.startswith("_")
 
     def _inspect(self) -> None:
         for _, code, _, _ in self._calls:
@@ -117,7 +127,8 @@ class Reads:
                 elif instruction.opname == "IMPORT_NAME":
                     self._visit(sys.modules.get(name), name, who)
             for name, value in local_names.items():
-                if not name.startswith("."):  # the iterator of a comprehension
+                given = isinstance(value, TensorDictBase) and name not in code.co_freevars  # made for this call
+                if not given and not name.startswith("."):  # the latter is the iterator of a comprehension
                     self._visit(value, name, who)
         if has_global_hooks():
             raise Untraceable("a forward hook is registered for all modules")
@@ -170,8 +181,10 @@ class Reads:
         if isinstance(value, (*_FIXED, *_FIXED_IN_TORCH)) or id(value) in self._seen:
             return
         self._seen[id(value)] = value
-        if isinstance(value, (torch.Tensor, TensorDictBase)):
-            self._objects.append(value)
+        if isinstance(value, torch.Tensor):
+            return  # a trace reads it where it lies
+        if isinstance(value, TensorDictBase):
+            self._visit(tuple(tensordict_contents(value)), name, who)
         elif isinstance(value, (tuple, frozenset, list, set, deque, dict, np.ndarray)):
             self._visit_container(value, name, who)
         elif isinstance(value, partial):

@@ -184,7 +184,7 @@ class _Functions(TorchFunctionMode):
         if name == "tolist" and args[0].dtype is torch.bool and not is_users(_caller()) and not args[0].any():
             return function(*args)  # a check of TorchRL's, which the line above has made a guard
         listed = name in _CONSTRUCTORS and any(_has_tensor(arg) for arg in args if isinstance(arg, (list, tuple)))
-        if listed or name in _EXPORTS:
+        if listed or name in _EXPORTS or (name == "equal" and is_users(_caller())):
             with self.recorder.attempt():
                 raise Untraceable(f"reads a tensor into Python with {name}()")
         return function(*args, **kwargs)

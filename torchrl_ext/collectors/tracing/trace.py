@@ -26,6 +26,9 @@ class Trace:
         self.reads, self._program = reads, Program(graph)
         self._state = [value.state for value in self._program.state if value.state is not None]
         self._addresses, self._forms = self._find_state()
+        # Users' code may swap the memory of its own tensors at any time, by assigning to `data`.
+        exposed = [own for own in self._state if reads.ran_users_code and not isinstance(own, torch.nn.Parameter)]
+        self._exposed, self._exposed_at = exposed, [own.data_ptr() for own in exposed]
         locks: list[Any] = [getattr(module, "lock", None) for module in reads.modules]  # as `VecNorm` has
         self._locks = list({id(lock): lock for lock in locks if hasattr(lock, "acquire")}.values())
         self._same_weights, self._freeze_at = 0, _FREEZE_AFTER  # in calls
@@ -33,6 +36,8 @@ class Trace:
     def run(self, arrays: Mapping[Key, np.ndarray]) -> Arrays | None:
         """None, with nothing changed, if the function would take another path or raise."""
         program = self._program
+        if self._exposed and [own.data_ptr() for own in self._exposed] != self._exposed_at and not self.follow_state():
+            return None
         if self._same_weights == self._freeze_at and program.can_freeze and not program.frozen:
             program.bind(frozen=True)
         noise = _generator.get_state() if program.draws else None
@@ -53,6 +58,8 @@ class Trace:
     def compare(self, function: Function, tensors: Mapping[Key, Any]) -> tuple[Mapping[Key, Any], bool | None]:
         """The function's result, and whether the program gives it too; None if it is not on the program's path."""
         program = self._program
+        if self.state_moved() and not self.follow_state():
+            return function(tensors), None
         with self._private_state():
             before = _generator.get_state()
             on_path = program.compute({key: own.numpy() for key, own in tensors.items() if torch.is_tensor(own)})
@@ -99,9 +106,10 @@ class Trace:
         """Take the state as it is now, wherever it lies. False if it is of another form."""
         moved = self.state_moved()
         if moved:
-            self._addresses, forms = self._find_state()
+            addresses, forms = self._find_state()
             if forms != self._forms:
                 return False
+            self._addresses, self._exposed_at = addresses, [own.data_ptr() for own in self._exposed]
         if moved or self._program.frozen:
             self._program.bind()
         # Weights that lasted are likely to be followed by others that last.
