@@ -174,6 +174,24 @@ def test_seeded_batches_are_the_same_on_every_back_end(nodes, directory):
 
 
 @on_cluster
+def test_a_traced_policy_gives_the_same_steps_and_follows_changes(nodes, directory):
+    results = {}
+    for backend in ("inline", "ray"):
+        actor = TensorDictModule(
+            torch.nn.Sequential(torch.nn.Linear(3, 1), torch.nn.Dropout()), ["observation"], ["action"]
+        )
+        torch.nn.init.ones_(actor.module[0].weight), torch.nn.init.zeros_(actor.module[0].bias)
+        with MultiSyncCollector([lambda: gym.make("Pendulum-v1")], actor, frames_per_batch=1100, backend=backend) as c:
+            c.set_seed(3)
+            results[backend] = c.next()["action"]
+            assert "onnxruntime" in repr(c)
+            actor.eval()
+            batch = c.next()
+            torch.testing.assert_close(batch["action"], batch["observation"].sum(-1, keepdim=True))
+    assert torch.equal(results["ray"], results["inline"]) and 400 < results["ray"].count_nonzero() < 700
+
+
+@on_cluster
 def test_placement_weights_tasks_and_a_killed_actor(nodes, directory):
     actor, envs = marker(size=100_000), [partial(Placed, tag) for tag in (1, 2)]
     options = {"frames_per_batch": 14, "track_policy_version": True, "remote_configs": ONE_A_NODE}

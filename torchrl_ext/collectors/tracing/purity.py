@@ -87,7 +87,7 @@ class Reads:
         def on_call(frame: FrameType, *_: Any) -> None:
             if is_users(frame):
                 self._calls.append((name_of(frame), frame.f_code, frame.f_globals, dict(frame.f_locals)))
-            else:
+            elif not frame.f_globals.get("__name__", "").startswith("torchrl_ext."):
                 self._trusted_code.add(frame.f_code)
 
         earlier, collecting = sys.gettrace(), gc.isenabled()
