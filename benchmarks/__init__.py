@@ -2,7 +2,8 @@
 
 import os
 
-# One thread per process, for every contender. Set before torch loads, and inherited by workers.
-os.environ["OMP_NUM_THREADS"] = os.environ["MKL_NUM_THREADS"] = "1"
+# All of these are set before the libraries load, and inherited by workers.
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+os.environ["OMP_NUM_THREADS"] = os.environ["MKL_NUM_THREADS"] = "1"  # One thread a process, for every contender.
 os.environ.setdefault("PYTHONWARNINGS", "ignore")
 os.environ.setdefault("RL_LOGGING_LEVEL", "ERROR")

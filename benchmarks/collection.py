@@ -1,114 +1,175 @@
-"""Collection speed, with 2 workers and 128 steps a row, and the cost of starting 8 workers.
+"""Collection under policies as users write them, TorchRL's PPO recipes, and the cost of starting.
 
-ours, stock: MultiSyncCollector; stock in its best layout
-gym-sync, gym-async: gymnasium's vector envs with the same network, storing nothing
-bare: two independent processes stepping the envs, which is the practical limit
+Rows:
+  POLICY-8, POLICY-1: frames a second from 2 workers of 8 envs or 1, with 128 steps a row
+    categorical: CartPole; a ProbabilisticActor on a 64-64 MLP, with its log-probability
+    recurrent: CartPole; an MLP, an LSTMModule of 64, an MLP, QValueModule and EGreedyModule
+    squashed: HalfCheetah; a ProbabilisticActor with TanhNormal and a learnt scale
+    pixels: Pong; categorical on the three-layer DQN network
+    untraceable: CartPole; categorical, with noise from numpy
+  mujoco, atari: processor time a frame for a PPO recipe's env instance and actor in Collector, with new weights
+    after each batch. Atari has one env and batches of 1,024, where the recipe's defaults are 8 and 4,096.
+  startup: time and memory (the children's PSS, plus what the parent grows by) for 8 workers
+Contenders:
+  stock, ours: one script but for the import, on a GymWrapper over one env or a SyncVectorEnv
+  ours-torch: ours with engine="torch"; runs only if named
+  gymnasium: the best of its vector envs, with all 16 or 2 envs and the same network in plain torch, storing nothing
+  envpool: the same, in the best of its modes. Its envs are the same tasks with the same settings, but rewritten
+    in C++ over its own builds of MuJoCo and ALE; all other contenders step gymnasium's.
+  traced: two independent processes that step raw envs, act through ONNX Runtime and store into numpy
+  envs: the same processes with random actions, storing nothing
 """
 
 import json
 import statistics
 import subprocess
 import sys
+import time
+from contextlib import contextmanager
 from functools import partial
+from importlib.util import find_spec
 
-from torchrl.envs import GymEnv, SerialEnv
+import torch
+from torchrl.modules import get_primers_from_module
 
-from benchmarks import bare
-from benchmarks.harness import interleave, iterating, parse_options, report
-from benchmarks.workloads import (
-    Actor,
-    Drift,
-    as_policy,
-    cartpole,
-    cheetah,
-    cnn,
-    mlp,
-    pong,
-    transformed,
-    wrapped,
+from benchmarks import peers, plain_torch, policies, recipes
+from benchmarks.envs import ENVPOOL_TASKS, cartpole, cheetah, pong, primed, wrapped
+from benchmarks.harness import (
+    WARM_STEPS,
+    WORKERS,
+    change_weights,
+    interleave,
+    iterating,
+    multi_sync,
+    parse_options,
+    print_table,
+    report,
 )
 
-WORKERS, STEPS = 2, 128
-CONTENDERS = ["ours", "stock", "gym-sync", "gym-async", "bare"]
+# Each contender's column.
+CONTENDERS = {
+    "stock": "stock",
+    "ours": "ours",
+    "ours-torch": 'ours, `engine="torch"`',
+    "gymnasium": "gymnasium",
+    "envpool": "EnvPool",
+    "traced": "traced loop",
+    "envs": "envs alone",
+}
+COLLECTORS = {"stock": ("stock", {}), "ours": ("ours", {}), "ours-torch": ("ours", {"engine": "torch"})}
 
+# The env's name and factory, the policy, and its form for the peers.
+WORKLOADS = {
+    "categorical": ("CartPole", cartpole, policies.categorical, plain_torch.Categorical),
+    "recurrent": ("CartPole", cartpole, policies.recurrent, plain_torch.Recurrent),
+    "squashed": ("HalfCheetah", cheetah, policies.squashed, plain_torch.Squashed),
+    "pixels": ("Pong", pong, policies.pixels, plain_torch.Categorical),
+    "untraceable": ("CartPole", cartpole, policies.untraceable, None),
+}
+COLLECTION = {f"{policy}-{envs}": (policy, envs) for policy in WORKLOADS for envs in (8, 1)}
 
-def collector(source, make, actor, envs, **kwargs):
-    args = f"{source}.MultiSyncCollector", [make] * WORKERS, as_policy(actor)
-    return partial(iterating, *args, frames_per_batch=WORKERS * envs * STEPS, **kwargs)
-
-
-def plain(make, make_actor, envs):
-    actor = make_actor()
-    return {
-        "bare": partial(bare.independent, partial(bare.raw_loop, make, envs, actor, STEPS), WORKERS),
-        "gym-async": partial(bare.vector, make, WORKERS * envs, actor, asynchronous=True),
-        "gym-sync": partial(bare.vector, make, WORKERS * envs, actor, asynchronous=False),
-        "stock": collector("stock", partial(wrapped, make, envs), actor, envs),
-        "ours": collector("ours", partial(wrapped, make), actor, envs, envs_per_worker=envs),
-    }
-
-
-def under_transforms(envs):
-    actor = Actor(mlp(4, 2))
-    one = partial(GymEnv, "CartPole-v1", categorical_action_encoding=True)
-    make = partial(transformed, one if envs == 1 else partial(SerialEnv, envs, one))
-    loop = partial(bare.transforms_loop, cartpole, envs, actor, STEPS, make)
-    return {
-        "bare": partial(bare.independent, loop, WORKERS),
-        "stock": collector("stock", partial(transformed, partial(wrapped, cartpole, envs)), actor, envs),
-        "ours": collector("ours", make, actor, envs),
-    }
-
-
-def other_env(envs):
-    actor, make = Actor(mlp(4, 4), discrete=False), partial(Drift, envs)
-    return {
-        "bare": partial(bare.independent, partial(bare.torchrl_loop, make, as_policy(actor), STEPS), WORKERS),
-        "stock": collector("stock", make, actor, envs),
-        "ours": collector("ours", make, actor, envs),
-    }
-
-
-on_cartpole = partial(plain, cartpole, lambda: Actor(mlp(4, 2)))
-on_cheetah = partial(plain, cheetah, lambda: Actor(mlp(17, 6), discrete=False))
-on_pong = partial(plain, pong, lambda: Actor(cnn(4, 6)))
-
-# Each row's contenders, its envs a worker, and the least ratio of ours to the others.
-ROWS = {
-    "cartpole-1": (on_cartpole, 1, {"stock": 5}),
-    "cartpole-8": (on_cartpole, 8, {"stock": 7}),
-    "cheetah-1": (on_cheetah, 1, {"stock": 3}),
-    "cheetah-8": (on_cheetah, 8, {"stock": 2.7}),
-    "pong-1": (on_pong, 1, {"bare": 0.85}),
-    "pong-8": (on_pong, 8, {"bare": 0.9}),
-    "transforms-1": (under_transforms, 1, {"stock": 2.5}),
-    "transforms-8": (under_transforms, 8, {"stock": 3.5}),
-    "envbase-1": (other_env, 1, {"stock": 1, "bare": 0.9}),
-    "envbase-8": (other_env, 8, {"stock": 1, "bare": 0.9}),
+# The name, the env, the actor and the frames in a batch.
+RECIPES = {
+    "mujoco": ("MuJoCo", recipes.mujoco_env, recipes.mujoco_actor, 2048),
+    "atari": ("Atari", recipes.atari_env, recipes.atari_actor, 1024),
 }
 
 
+def peers_of(make, envs, network):
+    vector = partial(peers.gymnasium, make, WORKERS * envs, network)
+    pool = partial(peers.envpool, ENVPOOL_TASKS[make], WORKERS * envs, network)
+    return {
+        "envs": partial(peers.envs_alone, make, envs),
+        "traced": partial(peers.traced, make, envs, network),
+        "gymnasium:async": partial(vector, asynchronous=True),
+        "gymnasium:sync": partial(vector, asynchronous=False),
+        "envpool:sync-1-thread": partial(pool, threads=1, asynchronous=False),
+        "envpool:sync": partial(pool, threads=WORKERS, asynchronous=False),
+        "envpool:async-1-thread": partial(pool, threads=1, asynchronous=True),
+        "envpool:async": partial(pool, threads=WORKERS, asynchronous=True),
+    }
+
+
+def measure(row, contenders, options):
+    """Each contender's rate. One that has several forms gets the best of them."""
+    rates, best = interleave(contenders, options), {}
+    report(row, rates)
+    for form in sorted(rates, key=rates.get):
+        best[form.split(":")[0]] = rates[form]
+    return best
+
+
+def collection(row, options):
+    policy_name, envs = COLLECTION[row]
+    env_name, make, make_policy, make_network = WORKLOADS[policy_name]
+    torch.manual_seed(0)
+    policy = make_policy()
+    contenders = peers_of(make, envs, make_network(policy)) if make_network else {}
+    make = partial(wrapped, make, envs)
+    if recurrent := policy_name == "recurrent":
+        make = partial(primed, make, get_primers_from_module(policy))
+    for name, (source, keywords) in COLLECTORS.items():
+        contenders[name] = multi_sync(source, make, make_policy, envs, transforms=recurrent, **keywords)
+    rates = measure(row, contenders, options)
+    cells = {CONTENDERS[name]: rate for name, rate in rates.items()}
+    if "ours" in rates:
+        best_peer = max(rates.get("gymnasium", 0), rates.get("envpool", 0))
+        others = {"stock": rates.get("stock"), "best peer": best_peer, "traced loop": rates.get("traced")}
+        cells |= {f"ours / {name}": rates["ours"] / rate for name, rate in others.items() if rate}
+    return {"env, policy": f"{env_name}, {policy_name}", "envs a worker": str(envs), **cells}
+
+
+@contextmanager
+def training(source, make_env, make_actor, **keywords):
+    """The contender that collects as a recipe does. Its rate is for a second of this process's processor time."""
+    env = make_env()
+    keywords |= {"device": "cpu", "warm_frames": WARM_STEPS, "between": change_weights, "clock": time.process_time}
+    with iterating(f"{source}.Collector", env, partial(make_actor, env), **keywords) as run:
+        yield run
+
+
+def recipe(row, options):
+    title, make_env, make_actor, frames = RECIPES[row]
+    contenders = {
+        name: partial(training, source, make_env, make_actor, frames_per_batch=frames, **keywords)
+        for name, (source, keywords) in COLLECTORS.items()
+    }
+    rates = measure(row, contenders, options)
+    return cost_row(title, {CONTENDERS[name]: 1e6 / rate for name, rate in rates.items()})
+
+
 def startup(options):
-    runs = {name: [] for name in ("ours", "stock") if name in options.contenders}
+    runs = {name: [] for name in ("stock", "ours") if name in options.contenders}
     for _ in range(min(options.repeats, 2)):
         for name, results in runs.items():
             output = subprocess.check_output([sys.executable, "-m", "benchmarks.startup", name], text=True)
             results.append(json.loads(output.splitlines()[-1]))
-    for unit in ("seconds", "megabytes"):
-        medians = {name: statistics.median(run[unit] for run in results) for name, results in runs.items()}
-        report("startup", medians, [("stock", "ours", 3)], unit)
+    medians = {}
+    for name, results in runs.items():
+        for cost in results[0]:
+            medians.setdefault(cost, {})[name] = statistics.median(result[cost] for result in results)
+    return [cost_row(cost, costs) for cost, costs in medians.items()]
+
+
+def cost_row(title, costs):
+    ratio = {"stock / ours": costs["stock"] / costs["ours"]} if {"stock", "ours"} <= set(costs) else {}
+    return {"": title, **costs, **ratio}
 
 
 def main():
-    options = parse_options(__doc__, ["startup", *ROWS], CONTENDERS, seconds=0.6, repeats=5)
-    for row in options.rows:
-        if row == "startup":
-            startup(options)
-            continue
-        contenders, envs, least = ROWS[row]
-        rates = interleave(contenders(envs), options)
-        rates = {name: rates[name] for name in CONTENDERS if name in rates}
-        report(row, rates, [("ours", name, least.get(name)) for name in CONTENDERS[1:]])
+    rows = [*COLLECTION, *RECIPES, "startup"]
+    options = parse_options(__doc__, rows, CONTENDERS, seconds=0.6, repeats=5, off_by_default=["ours-torch"])
+    if "envpool" in options.contenders and not find_spec("envpool"):
+        print("EnvPool is not installed, and is skipped.\n")
+        options.contenders.remove("envpool")
+    rates = [collection(row, options) for row in options.rows if row in COLLECTION]
+    times = [recipe(row, options) for row in options.rows if row in RECIPES]
+    costs = startup(options) if "startup" in options.rows else []
+    ratios = "ours / stock", "ours / best peer", "ours / traced loop", "stock / ours"
+    columns = "", "env, policy", "envs a worker", *CONTENDERS.values(), *ratios
+    print_table("Collection, frames a second", columns, rates)
+    print_table("TorchRL's PPO recipes, processor µs a frame", columns, times)
+    print_table("Starting 8 workers", columns, costs)
 
 
 if __name__ == "__main__":

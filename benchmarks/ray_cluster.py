@@ -1,5 +1,7 @@
 """Collection on a two-node Ray cluster on loopback, with 2 workers and 128 steps a row.
 
+The policies are those of benchmarks.collection: categorical on CartPole, squashed on HalfCheetah and pixels on Pong.
+
 Rows:
   cartpole-1, cartpole-8: ours with backend="ray" beside TorchRL's RayCollector, with 1 or 8 envs a worker
   weights: cartpole-8 with new weights before every batch
@@ -8,46 +10,39 @@ Rows:
     second that one parent can take. Ray's own object transfer between nodes comes on top, in other processes.
 """
 
+import math
 import pickle
 import time
 from functools import partial
 from unittest import mock
 
 import ray
-import torch
 from torchrl.collectors.distributed import RayCollector
 
-from benchmarks.harness import interleave, iterating, parse_options, report
-from benchmarks.workloads import Actor, as_policy, cartpole, cheetah, cnn, mlp, pong, wrapped
+from benchmarks.envs import cartpole, cheetah, pong, wrapped
+from benchmarks.harness import STEPS, WARM_STEPS, change_weights, interleave, iterating, parse_options, report
+from benchmarks.policies import categorical, pixels, squashed
 from torchrl_ext import MultiSyncCollector, SequenceReplayBuffer
 from tutorials import loopback
 
-STEPS = 128
 PLACES = [{"num_cpus": 1, "resources": {name: 1}} for name in ("head", "other")]
-
-
-def change_weights(policy, collector):
-    with torch.no_grad():
-        next(policy.parameters()).neg_()
-    collector.update_policy_weights_()
 
 
 def collection(options, row, envs, weights=False):
     def contender(name, make, **kwargs):
-        policy = as_policy(Actor(mlp(4, 2)))
-        between = partial(change_weights, policy) if weights else None
-        kwargs.update(frames_per_batch=2 * envs * STEPS, total_frames=1 << 40, remote_configs=PLACES, between=between)
-        return partial(iterating, name, [make] * 2, policy, **kwargs)
+        kwargs.update(frames_per_batch=2 * envs * STEPS, total_frames=1 << 40, remote_configs=PLACES)
+        kwargs.update(warm_frames=2 * envs * WARM_STEPS, between=change_weights if weights else None)
+        return partial(iterating, name, [make] * 2, categorical, **kwargs)
 
     contenders = {
         "ours": contender("ours.MultiSyncCollector", partial(wrapped, cartpole), envs_per_worker=envs, backend="ray"),
         "stock": contender("stock.RayCollector", partial(wrapped, cartpole, envs), sync=True),
     }
     with mock.patch("torchrl.collectors.RayCollector", RayCollector, create=True):  # where the harness looks
-        report(row, interleave(contenders, options), [("ours", "stock", 3 if row == "cartpole-8" else None)])
+        report(row, interleave(contenders, options), [("ours", "stock")])
 
 
-def relay(options, row, make, make_actor, **stacks):
+def relay(options, row, make, make_policy, **stacks):
     replay = SequenceReplayBuffer(100_000, burn_in=40, length=80, stride=40, alpha=0.9, **stacks)
     kwargs = {"frames_per_batch": 2 * 8 * STEPS, "envs_per_worker": 8, "remote_configs": [PLACES[1]] * 2}
     travelled, get = 0, ray.get
@@ -57,9 +52,9 @@ def relay(options, row, make, make_actor, **stacks):
         travelled += len(pickle.dumps(value := get(reference), 5))
         return value
 
-    with MultiSyncCollector([make] * 2, as_policy(make_actor()), replay_buffer=replay, backend="ray", **kwargs) as c:
+    with MultiSyncCollector([make] * 2, make_policy(), replay_buffer=replay, backend="ray", **kwargs) as c:
         with mock.patch("ray.get", weigh):
-            for _ in zip(range(4), c):
+            for _ in zip(range(math.ceil(WARM_STEPS / STEPS)), c):  # This is the warm-up too.
                 pass
         weighed = replay.write_count
         c.start()
@@ -82,8 +77,8 @@ ROWS = {
     "cartpole-1": partial(collection, envs=1),
     "cartpole-8": partial(collection, envs=8),
     "weights": partial(collection, envs=8, weights=True),
-    "relay-vectors": partial(relay, make=cheetah, make_actor=lambda: Actor(mlp(17, 6), discrete=False)),
-    "relay-atari": partial(relay, make=pong, make_actor=lambda: Actor(cnn(4, 6)), frame_stack={"observation": 4}),
+    "relay-vectors": partial(relay, make=cheetah, make_policy=squashed),
+    "relay-atari": partial(relay, make=pong, make_policy=pixels, frame_stack={"observation": 4}),
 }
 
 if __name__ == "__main__":

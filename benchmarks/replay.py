@@ -173,7 +173,7 @@ def sampling(work, writers, **options):
         time.sleep(bool(writers))
         yield run
         if writers:
-            print(f"\n{writers} writers wrote {np.median(written):,.0f} steps/s beside the sampler", end="")
+            print(f"{writers} writers wrote {np.median(written):,.0f} steps/s beside the sampler")
     finally:
         for process in others:
             process.kill()
@@ -207,25 +207,25 @@ def beside_stock(work):
 
 
 ROWS = {
-    "vectors": (beside_stock(VECTORS), [("stock-best", "ours", 20)]),
+    "vectors": (beside_stock(VECTORS), [("stock-best", "ours")]),
     "pixels": (
         beside_stock(PIXELS)
         | {
             "shared": partial(ours, PIXELS, share_frames=True),
             "numpy-stacked": partial(numpy_gather, PIXELS, True),
         },
-        [("stock-best", "ours", 10), ("stock-best", "shared", 45)],
+        [("stock-best", "ours"), ("stock-best", "shared")],
     ),
     "vectors-x10": (
         {"ours": partial(ours, VECTORS), "x10": partial(ours, replace(VECTORS, size=10_000_000))},
-        [("ours", "x10", 0.667)],
+        [("x10", "ours")],
     ),
     "pixels-x10": (
         {
             "shared": partial(ours, PIXELS, share_frames=True),
             "x10": partial(ours, replace(PIXELS, size=500_000), share_frames=True),
         },
-        [("shared", "x10", 0.667)],
+        [("x10", "shared")],
     ),
     "variants": (
         {
@@ -268,13 +268,13 @@ def main():
             for envs, chunk, episode in shapes:
                 size = bytes_a_step(replace(PIXELS, envs=envs, chunk=chunk, episode=episode))
                 shape = f"chunks of [{envs}, {chunk}], episodes of {episode}"
-                print(f"{shape}: {size:,.0f} bytes a step held, {size / 84**2:.3f} frames (target 1.1)")
+                print(f"{shape}: {size:,.0f} bytes a step held, {size / 84**2:.3f} frames")
             continue
-        contenders, targets = ROWS[row]
+        contenders, ratios = ROWS[row]
         times = {name: 1e6 / rounds for name, rounds in interleave(contenders, options).items()}
         if peers := [value for name, value in times.items() if name.startswith("stock")]:
             times["stock-best"] = min(peers)
-        report(row, times, targets, unit="µs a round")
+        report(row, times, ratios, unit="µs a round")
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Free-running collection into replay, and scaling with the number of workers.
+"""Free-running collection into replay, and scaling with the number of workers, under the categorical policy.
 
 free-1, free-8: 2 workers of 1 or 8 CartPoles write chunks of 128 steps into a shared buffer, unprompted.
     Stock is MultiAsyncCollector with a TensorDictReplayBuffer in shared memory.
@@ -12,14 +12,25 @@ from functools import partial
 from torchrl.data import LazyTensorStorage, TensorDictReplayBuffer
 
 import torchrl_ext
-from benchmarks.harness import build, interleave, iterating, parse_options, report, shut_down
-from benchmarks.workloads import Actor, Sleeper, as_policy, cartpole, mlp, wrapped
+from benchmarks.envs import Sleeper, cartpole, wrapped
+from benchmarks.harness import (
+    STEPS,
+    WARM_STEPS,
+    WORKERS,
+    build,
+    interleave,
+    iterating,
+    parse_options,
+    report,
+    shut_down,
+)
+from benchmarks.policies import categorical
 
-SIZE, STEPS = 200_000, 128
+SIZE = 200_000
 
 
 @contextmanager
-def free_running(name, make_replay, *args, steps_per_count=1, **kwargs):
+def free_running(name, make_replay, *args, warm_frames, steps_per_count=1, **kwargs):
     """The contender that counts the steps written while a collector runs, and pauses it in between."""
     replay = make_replay()
     collector = build(name, *args, replay_buffer=replay, **kwargs)
@@ -41,6 +52,8 @@ def free_running(name, make_replay, *args, steps_per_count=1, **kwargs):
     try:
         with ExitStack() as paused:
             collector.start()
+            while replay.write_count * steps_per_count < warm_frames:
+                next_write()
             run(0.3)
             yield run
     finally:
@@ -49,39 +62,42 @@ def free_running(name, make_replay, *args, steps_per_count=1, **kwargs):
 
 def free(row, options):
     envs = int(row.removeprefix("free-"))
-    policy = as_policy(Actor(mlp(4, 2)))
+    warm_frames = WORKERS * envs * WARM_STEPS
     contenders = {
         "ours": partial(
             free_running,
             "ours.MultiSyncCollector",
             lambda: torchrl_ext.SequenceReplayBuffer(SIZE, length=32),
-            [partial(wrapped, cartpole)] * 2,
-            policy,
-            frames_per_batch=2 * envs * STEPS,
+            [partial(wrapped, cartpole)] * WORKERS,
+            categorical(),
+            warm_frames=warm_frames,
+            frames_per_batch=WORKERS * envs * STEPS,
             envs_per_worker=envs,
         ),
         "stock": partial(
             free_running,
             "stock.MultiAsyncCollector",
             lambda: TensorDictReplayBuffer(storage=LazyTensorStorage(SIZE, ndim=1 + (envs > 1)), shared=True),
-            [partial(wrapped, cartpole, envs)] * 2,
-            policy,
+            [partial(wrapped, cartpole, envs)] * WORKERS,
+            categorical(),
+            warm_frames=warm_frames,
             frames_per_batch=envs * STEPS,
             steps_per_count=envs,  # A two-dimensional stock buffer counts time steps, not env steps.
         ),
     }
-    report(row, interleave(contenders, options), [("ours", "stock", 5)])
+    report(row, interleave(contenders, options), [("ours", "stock")])
 
 
 def workers(options):
     if "ours" not in options.contenders:
         return
     for count in (1, 2, 4, 8, 16, 32):
-        args = "ours.MultiSyncCollector", [partial(Sleeper, 0.01)] * count, as_policy(Actor(mlp(4, 2)))
-        rates = interleave({"ours": partial(iterating, *args, frames_per_batch=count * 32)}, options)
+        args = "ours.MultiSyncCollector", [partial(Sleeper, 0.01)] * count, categorical
+        ours = partial(iterating, *args, frames_per_batch=count * 32, warm_frames=count * WARM_STEPS)
+        rates = interleave({"ours": ours}, options)
         if count == 1:
             alone = rates["ours"]
-        report(f"workers-{count}", {**rates, "linear": alone * count}, [("ours", "linear", 0.9)])
+        report(f"workers-{count}", {**rates, "linear": alone * count}, [("ours", "linear")])
 
 
 def main():

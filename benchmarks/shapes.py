@@ -1,6 +1,8 @@
-"""MultiSyncCollector beside TorchRL's on shapes other than the headline ones. None may be slower.
+"""MultiSyncCollector beside TorchRL's on shapes other than the headline ones.
 
-Unless its name says otherwise, a row has 2 workers of 8 CartPoles, 128 steps a row and an MLP policy.
+Unless its name says otherwise, a row has 2 workers of 8 CartPoles, 128 steps a row and the categorical policy.
+plain is a network with no distribution object; envbase, an EnvBase written in torch, under a squashed policy;
+transforms, CartPole under ObservationNorm, StepCounter, InitTracker and RewardSum.
 In the weights rows the policy has 10 million parameters, which change and are sent after each batch.
 Stock's workers read them in place, even half-updated; stock-atomic sends whole versions, as ours does.
 """
@@ -10,16 +12,13 @@ from functools import partial
 import gymnasium as gym
 import numpy as np
 import torch
-from tensordict.nn import TensorDictModule, TensorDictSequential
 from torch import nn
-from torchrl.envs import Compose, InitTracker, TransformedEnv
-from torchrl.modules import LSTMModule
+from torchrl.modules import get_primers_from_module
 from torchrl.weight_update import SharedMemWeightSyncScheme
 
-from benchmarks.harness import interleave, iterating, parse_options, report
-from benchmarks.workloads import Actor, Drift, as_policy, cartpole, cnn, mlp, wrapped
-
-WORKERS = 2
+from benchmarks.envs import Drift, cartpole, primed, transformed, wrapped
+from benchmarks.harness import change_weights, interleave, multi_sync, parse_options, report
+from benchmarks.policies import categorical, categorical_actor, cnn, mlp, plain, recurrent, squashed_actor
 
 
 def dict_cartpole():
@@ -35,50 +34,46 @@ def pixel_cartpole():
     return gym.wrappers.TransformObservation(cartpole(), draw, space)
 
 
-class Joined(Actor):
+class Joined(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.network = mlp(4, 2)
+
     def forward(self, cart, pole):
-        return super().forward(torch.cat([cart, pole], -1))
+        return self.network(torch.cat([cart, pole], -1))
 
 
-def primed(make, primer):
-    return TransformedEnv(make(), Compose(InitTracker(), primer.clone()))
-
-
-def send_weights(policy, collector):
-    with torch.no_grad():
-        for parameter in policy.parameters():
-            parameter.view(-1)[0] += 1e-6
-    collector.update_policy_weights_()
-
-
-def pair(policy=None, make=cartpole, envs=8, steps=128, stock_make=None, ours_make=None, **kwargs):
-    """Both contenders. By default ours steps `envs` copies of a gymnasium env, and stock a vector env."""
-    kwargs |= {"policy": policy or as_policy(Actor(mlp(4, 2))), "frames_per_batch": WORKERS * envs * steps}
-    layout = {} if ours_make else {"envs_per_worker": envs}
-    ours, stock = ours_make or partial(wrapped, make), stock_make or partial(wrapped, make, envs)
+def pair(make_policy=categorical, make=cartpole, envs=8, **kwargs):
+    """Both contenders on a gymnasium env. Ours steps `envs` copies of it, and stock a vector env."""
     return {
-        "ours": partial(iterating, "ours.MultiSyncCollector", [ours] * WORKERS, **layout, **kwargs),
-        "stock": partial(iterating, "stock.MultiSyncCollector", [stock] * WORKERS, **kwargs),
+        "ours": multi_sync("ours", partial(wrapped, make), make_policy, envs, envs_per_worker=envs, **kwargs),
+        "stock": multi_sync("stock", partial(wrapped, make, envs), make_policy, envs, **kwargs),
     }
 
 
-def multi_agent():
-    actor = Actor(mlp(4, 4), discrete=False)
-    make = partial(Drift, envs=8, agents=4)
-    policy = TensorDictModule(actor, [("agents", "observation")], [("agents", "action")])
-    return pair(policy, stock_make=make, ours_make=make)
+def same_env(make, make_policy, envs, **kwargs):
+    """Both contenders on a TorchRL env that holds `envs` envs."""
+    return {source: multi_sync(source, make, make_policy, envs, **kwargs) for source in ("ours", "stock")}
 
 
-def recurrent(envs):
-    lstm = LSTMModule(4, 256, in_key="observation", out_key="memory")
-    policy = TensorDictSequential(lstm, TensorDictModule(Actor(nn.Linear(256, 2)), ["memory"], ["action"]))
-    stock_make = partial(primed, partial(wrapped, cartpole, envs), lstm.make_tensordict_primer())
-    return pair(policy, envs=envs, stock_make=stock_make)
+def drift(envs, agents=0):
+    group = ("agents",) if agents else ()
+    return same_env(partial(Drift, envs, agents), lambda: squashed_actor(mlp(4, 4), 4, group), envs)
+
+
+def under_transforms(envs):
+    return same_env(partial(transformed, partial(wrapped, cartpole, envs)), categorical, envs, transforms=True)
+
+
+def large_lstm(envs):
+    make_policy = partial(recurrent, width=256)
+    make = partial(primed, partial(wrapped, cartpole, envs), get_primers_from_module(make_policy()))
+    return same_env(make, make_policy, envs, transforms=True)
 
 
 def large_weights(steps):
-    policy = as_policy(Actor(mlp(4, 2, width=3160)))
-    both = pair(policy, steps=steps, between=partial(send_weights, policy))
+    between = partial(change_weights, values=1)  # Changing all would take as long as a short batch does.
+    both = pair(partial(categorical, width=3160), steps=steps, between=between)
     atomic = partial(both["stock"], weight_sync_schemes={"policy": SharedMemWeightSyncScheme(atomic=True)})
     return {**both, "stock-atomic": atomic}
 
@@ -86,24 +81,30 @@ def large_weights(steps):
 ROWS = {
     "steps-1": partial(pair, steps=1),
     "steps-1-envs-1": partial(pair, steps=1, envs=1),
-    "steps-2048": partial(pair, steps=2048, warm_batches=1),
+    "steps-2048": partial(pair, steps=2048),
     "envs-1": partial(pair, envs=1),
     "envs-64": partial(pair, envs=64),
-    "dict": lambda: pair(TensorDictModule(Joined(mlp(4, 2)), ["cart", "pole"], ["action"]), dict_cartpole),
-    "multi-agent": multi_agent,
-    "pixels": lambda: pair(as_policy(Actor(cnn(3, 2))), pixel_cartpole),
-    "lstm": partial(recurrent, envs=8),
-    "lstm-envs-1": partial(recurrent, envs=1),
+    "plain": partial(pair, plain),
+    "plain-envs-1": partial(pair, plain, envs=1),
+    "transforms": partial(under_transforms, envs=8),
+    "transforms-envs-1": partial(under_transforms, envs=1),
+    "envbase": partial(drift, envs=8),
+    "envbase-envs-1": partial(drift, envs=1),
+    "multi-agent": partial(drift, envs=8, agents=4),
+    "dict": partial(pair, lambda: categorical_actor(Joined(), ["cart", "pole"]), dict_cartpole),
+    "pixels": partial(pair, lambda: categorical_actor(cnn(3, 2)), pixel_cartpole),
+    "lstm": partial(large_lstm, envs=8),
+    "lstm-envs-1": partial(large_lstm, envs=1),
     "weights-steps-32": partial(large_weights, steps=32),
     "weights-steps-1": partial(large_weights, steps=1),
-    "compile": partial(pair, compile_policy=True, warm_batches=4),
+    "compile": partial(pair, compile_policy=True),
 }
 
 
 def main():
     options = parse_options(__doc__, ROWS, ["ours", "stock", "stock-atomic"], seconds=0.6, repeats=3)
     for row in options.rows:
-        report(row, interleave(ROWS[row](), options), [("ours", "stock", 1), ("ours", "stock-atomic", None)])
+        report(row, interleave(ROWS[row](), options), [("ours", "stock"), ("ours", "stock-atomic")])
 
 
 if __name__ == "__main__":

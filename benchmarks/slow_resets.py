@@ -17,39 +17,24 @@ import time
 from argparse import Namespace
 from functools import partial
 
-from benchmarks.harness import interleave, iterating, parse_options, rate, report
-from benchmarks.workloads import Actor, Sleeper, as_policy, cartpole, mlp, wrapped
+from benchmarks.envs import Sleeper, cartpole, wrapped
+from benchmarks.harness import WARM_STEPS, interleave, iterating, parse_options, rate, report
+from benchmarks.policies import plain
 
 ENVS, STEPS, STEP_SECONDS, EPISODE = 8, 64, 0.002, 200
 CONTENDERS = ["wait", "no-rejoin", "spares", "sync", "preempt", "stock", "stock-preempt", "stock-async"]
-BESIDE_STOCK = [("wait", name, None) for name in ("stock-preempt", "stock-async")]
+RATIOS = [
+    ("wait", "limit"),
+    ("spares", "limit with spares"),
+    *(("wait", name) for name in ("sync", "stock", "stock-preempt", "stock-async")),
+]
 
-# Reset seconds, whether there is a learner, the contenders, and the ratios to print with their targets.
+# Reset seconds, whether there is a learner, and the contenders.
 SLEEPING = {
-    "1s": (
-        1,
-        False,
-        CONTENDERS,
-        [("wait", "limit", 0.9), ("spares", "limit with spares", 0.9), ("wait", "stock", 2.3), *BESIDE_STOCK],
-    ),
-    "30s": (
-        30,
-        False,
-        ["wait", "stock", "stock-async"],
-        [("wait", "limit", 0.9), ("wait", "stock", None), *BESIDE_STOCK],
-    ),
-    "learner": (
-        1,
-        True,
-        ["wait", "spares", "stock", "stock-async"],
-        [
-            ("wait", "limit", None),
-            ("spares", "limit with spares", None),
-            ("wait", "stock", None),
-            *BESIDE_STOCK,
-        ],
-    ),
-    "instant": (0, False, ["wait", "sync"], [("wait", "sync", 0.9)]),
+    "1s": (1, False, CONTENDERS),
+    "30s": (30, False, ["wait", "stock", "stock-async"]),
+    "learner": (1, True, ["wait", "spares", "stock", "stock-async"]),
+    "instant": (0, False, ["wait", "sync"]),
 }
 
 
@@ -59,21 +44,24 @@ def in_short_slices(options):
 
 
 def sleeping(row, options):
-    reset, learner, names, targets = SLEEPING[row]
+    reset, learner, names = SLEEPING[row]
     step = 1 / rate(lambda: time.sleep(STEP_SECONDS) or 1, 0.5)
     envs = [partial(wrapped, partial(Sleeper, STEP_SECONDS, reset, number)) for number in range(ENVS)]
 
     def contender(name, frames_per_batch=ENVS * STEPS, **kwargs):
+        # Ours warms up until every process has traced the policy, which with 30 s resets none does in this run.
+        traces = name.startswith("ours") and reset <= 1
+        warm_steps = WARM_STEPS * (1 + kwargs.get("spares", 0)) if traces else STEPS
         # A slice starts and ends on the first batch after a deadline. Both deadlines fall inside resets,
         # so with long ones the slice is a whole number of episode-and-reset cycles.
         return partial(
             iterating,
             name,
             envs,
-            policy=as_policy(Actor(mlp(4, 2))),
+            plain,
             frames_per_batch=frames_per_batch,
-            between=(lambda _: time.sleep(STEPS * step)) if learner else None,
-            warm_batches=1,
+            between=(lambda *_: time.sleep(STEPS * step)) if learner else None,
+            warm_frames=frames_per_batch * warm_steps // STEPS,
             warm_seconds=1,
             **kwargs,
         )
@@ -101,18 +89,18 @@ def sleeping(row, options):
     rates["limit"] = ENVS * EPISODE / (EPISODE * paced + reset)
     if "spares" in names:
         rates["limit with spares"] = ENVS / paced
-    report(row, rates, targets)
+    report(row, rates, RATIOS)
 
 
 def fast(row, options):
     envs = int(row.removeprefix("cartpole-"))
-    args = [cartpole] * 2, as_policy(Actor(mlp(4, 2)))
-    kwargs = {"frames_per_batch": 2 * envs * STEPS, "envs_per_worker": envs}
+    args = [cartpole] * 2, plain
+    kwargs = {"frames_per_batch": 2 * envs * STEPS, "envs_per_worker": envs, "warm_frames": 2 * envs * WARM_STEPS}
     contenders = {
         "wait": partial(iterating, "ours.WaitResetCollector", *args, **kwargs),
         "sync": partial(iterating, "ours.MultiSyncCollector", *args, **kwargs),
     }
-    report(row, interleave(contenders, in_short_slices(options)), [("wait", "sync", 0.9)])
+    report(row, interleave(contenders, in_short_slices(options)), RATIOS)
 
 
 def main():

@@ -1,4 +1,4 @@
-"""Seconds from a collector's constructor to its first batch, and the memory of every process that it started.
+"""What it costs to start 8 workers of one CartPole each, under the categorical policy.
 
 `benchmarks.collection` runs this in a fresh interpreter, so that no earlier forkserver is reused.
 """
@@ -10,23 +10,34 @@ from functools import partial
 
 import psutil
 
+from benchmarks.envs import cartpole, wrapped
 from benchmarks.harness import build, shut_down
-from benchmarks.workloads import Actor, as_policy, cartpole, mlp, wrapped
+from benchmarks.policies import categorical
 
-WORKERS = 8
+WORKERS, STEPS, CALLS = 8, 125, 3000
 
 
 def main():
-    policy = as_policy(Actor(mlp(4, 2)))
-    envs = [partial(wrapped, cartpole)] * WORKERS
-    start = time.perf_counter()
-    collector = build(f"{sys.argv[1]}.MultiSyncCollector", envs, policy, frames_per_batch=WORKERS * 128)
-    batches = iter(collector)
-    next(batches)
-    seconds = time.perf_counter() - start
-    pss = sum(child.memory_full_info().pss for child in psutil.Process().children(recursive=True))
-    shut_down(collector)
-    print(json.dumps({"seconds": seconds, "megabytes": pss / 1e6}), flush=True)
+    policy, envs, parent = categorical(), [partial(wrapped, cartpole)] * WORKERS, psutil.Process()
+
+    def cost(until):
+        seconds = time.perf_counter() - start
+        children = sum(child.memory_full_info().pss for child in parent.children(recursive=True))
+        megabytes = (children + parent.memory_info().rss - resident) / 1e6
+        return {f"seconds to {until}": seconds, f"MB after {until}": megabytes}
+
+    resident, start = parent.memory_info().rss, time.perf_counter()
+    collector = build(f"{sys.argv[1]}.MultiSyncCollector", envs, policy, frames_per_batch=WORKERS * STEPS)
+    try:
+        batches = iter(collector)
+        next(batches)
+        costs = cost("the first batch")
+        for _ in range(CALLS // STEPS - 1):
+            next(batches)
+        costs |= cost(f"{CALLS:,} policy calls a worker")
+    finally:
+        shut_down(collector)
+    print(json.dumps(costs), flush=True)
 
 
 if __name__ == "__main__":

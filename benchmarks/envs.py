@@ -1,4 +1,4 @@
-"""Envs and policies for the collection benchmarks."""
+"""Envs for the collection benchmarks."""
 
 import time
 from functools import partial
@@ -7,8 +7,6 @@ import gymnasium as gym
 import numpy as np
 import torch
 from tensordict import TensorDict
-from tensordict.nn import TensorDictModule
-from torch import nn
 from torchrl.data import Composite, Unbounded
 from torchrl.envs import (
     Compose,
@@ -21,59 +19,38 @@ from torchrl.envs import (
     TransformedEnv,
 )
 
-
-class Actor(nn.Module):
-    """A network plus Gaussian noise: its argmax for discrete actions, its tanh for continuous ones."""
-
-    def __init__(self, network, discrete=True):
-        super().__init__()
-        self.network, self.discrete = network, discrete
-
-    def forward(self, observation):
-        out = self.network(observation.float())
-        out = out + torch.randn_like(out)
-        return out.argmax(-1) if self.discrete else out.tanh()
-
-
-class Scale(nn.Module):
-    def forward(self, pixels):
-        return pixels / 255
-
-
-def mlp(inputs, outputs, width=64):
-    return nn.Sequential(
-        nn.Linear(inputs, width), nn.Tanh(), nn.Linear(width, width), nn.Tanh(), nn.Linear(width, outputs)
-    )
-
-
-def cnn(channels, outputs):
-    """The two-layer DQN network, for 84×84 images."""
-    return nn.Sequential(
-        *(Scale(), nn.Conv2d(channels, 16, 8, 4), nn.ReLU(), nn.Conv2d(16, 32, 4, 2), nn.ReLU()),
-        *(nn.Flatten(-3), nn.Linear(32 * 9 * 9, 256), nn.ReLU(), nn.Linear(256, outputs)),
-    )
-
-
-def as_policy(actor):
-    return TensorDictModule(actor, ["observation"], ["action"])
-
-
 cartpole = partial(gym.make, "CartPole-v1")
 
 
-def cheetah():
+def import_mujoco():
     import mujoco
 
     mujoco.set_mju_user_warning(lambda message: None)  # It would leave a log file about the model's XML.
+
+
+def import_atari():
+    import ale_py
+
+    ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)
+
+
+def cheetah():
+    import_mujoco()
     return gym.make("HalfCheetah-v5")
 
 
 def pong():
-    import ale_py
-
-    ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)
+    import_atari()
     env = gym.wrappers.AtariPreprocessing(gym.make("ALE/Pong-v5", frameskip=1))
     return gym.wrappers.FrameStackObservation(env, 4)
+
+
+# EnvPool's keywords for the same tasks.
+ENVPOOL_TASKS = {
+    cartpole: {"task_id": "CartPole-v1"},
+    cheetah: {"task_id": "HalfCheetah-v5"},
+    pong: {"task_id": "Pong-v5", "repeat_action_probability": 0.25, "use_fire_reset": False},
+}
 
 
 def wrapped(make, envs=1):
@@ -86,6 +63,11 @@ def wrapped(make, envs=1):
 def transformed(make):
     norm = ObservationNorm(0.0, 2.0, in_keys=["observation"], standard_normal=True)
     return TransformedEnv(make(), Compose(norm, StepCounter(), InitTracker(), RewardSum()))
+
+
+def primed(make, primer):
+    """With what a recurrent policy needs."""
+    return TransformedEnv(make(), Compose(InitTracker(), primer.clone()))
 
 
 class Drift(EnvBase):
