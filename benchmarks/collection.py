@@ -94,8 +94,9 @@ def measure(row, contenders, options):
     """Each contender's rate. One that has several forms gets the best of them."""
     rates, best = interleave(contenders, options), {}
     report(row, rates)
-    for form in sorted(rates, key=rates.get):
-        best[form.split(":")[0]] = rates[form]
+    for form, rate in rates.items():
+        name = form.split(":")[0]
+        best[name] = max(rate, best.get(name, 0))
     return best
 
 
@@ -135,7 +136,7 @@ def recipe(row, options):
         for name, (source, keywords) in COLLECTORS.items()
     }
     rates = measure(row, contenders, options)
-    return cost_row(title, {CONTENDERS[name]: 1e6 / rate for name, rate in rates.items()})
+    return {"recipe": title, **with_ratio({CONTENDERS[name]: 1e6 / rate for name, rate in rates.items()})}
 
 
 def startup(options):
@@ -148,12 +149,13 @@ def startup(options):
     for name, results in runs.items():
         for cost in results[0]:
             medians.setdefault(cost, {})[name] = statistics.median(result[cost] for result in results)
-    return [cost_row(cost, costs) for cost, costs in medians.items()]
+    return [{"cost": cost, **with_ratio(costs)} for cost, costs in medians.items()]
 
 
-def cost_row(title, costs):
-    ratio = {"stock / ours": costs["stock"] / costs["ours"]} if {"stock", "ours"} <= set(costs) else {}
-    return {"": title, **costs, **ratio}
+def with_ratio(costs):
+    if "stock" in costs and "ours" in costs:
+        return {**costs, "stock / ours": costs["stock"] / costs["ours"]}
+    return costs
 
 
 def main():
@@ -166,7 +168,7 @@ def main():
     times = [recipe(row, options) for row in options.rows if row in RECIPES]
     costs = startup(options) if "startup" in options.rows else []
     ratios = "ours / stock", "ours / best peer", "ours / traced loop", "stock / ours"
-    columns = "", "env, policy", "envs a worker", *CONTENDERS.values(), *ratios
+    columns = "env, policy", "envs a worker", "recipe", "cost", *CONTENDERS.values(), *ratios
     print_table("Collection, frames a second", columns, rates)
     print_table("TorchRL's PPO recipes, processor µs a frame", columns, times)
     print_table("Starting 8 workers", columns, costs)
