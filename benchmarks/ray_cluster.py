@@ -61,6 +61,8 @@ def relay(options, row, make, make_policy, **stacks):
         time.sleep(options.seconds)
         steps, processor, began = replay.write_count, time.process_time(), time.perf_counter()
         time.sleep(options.seconds * options.repeats)
+        while replay.write_count - steps < 8 * kwargs["frames_per_batch"]:  # Steps arrive in whole rows.
+            time.sleep(0.1)
         with c.pause():
             steps, processor = replay.write_count - steps, time.process_time() - processor
             seconds = time.perf_counter() - began
