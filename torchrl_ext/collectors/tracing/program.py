@@ -32,7 +32,7 @@ class Program:
         results = {value.root for value in (*graph.outputs.values(), *graph.updates.values(), *graph.guards)}
         used = results | {value.root for node in nodes for value in node.operands()}
         self.state = [value for value in used | set(graph.updates) if value.state is not None]
-        self.draws = any(node.random for node in nodes)
+        self.guards_noise = not _noisy(nodes).isdisjoint(graph.guards)
         self._buffers: dict[Value, np.ndarray] = {}
         self._place_guards()
         self._stages = _stages(nodes, results, _worth_freezing(nodes) - set(graph.updates))
@@ -107,6 +107,15 @@ class Program:
     def updated_state(self) -> list[tuple[np.ndarray, np.ndarray]]:
         """For each tensor that the call changes, what `commit` would leave in it and what is in it."""
         return [(self._array(new), _live(old)) for old, new in self.graph.updates.items()]
+
+
+def _noisy(nodes: list[Node]) -> set[Value]:
+    """The values that depend on a draw."""
+    noisy: set[Value] = set()
+    for node in nodes:
+        if node.random or any(value.root in noisy for value in node.operands()):
+            noisy.update(node.outputs)
+    return noisy
 
 
 def _live(value: Value) -> np.ndarray:

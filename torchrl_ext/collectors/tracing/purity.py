@@ -225,8 +225,8 @@ class Reads:
             self._follow_attributes([vars(module)], who)
             return
         _check_origin(module.__name__, module.__name__, who)
-        for name in self._names & {"random", *_FILE_ACCESS}:
-            if hasattr(module, name):
+        for name in sorted(self._names & {"random", *_FILE_ACCESS}):
+            if hasattr(module, name) and (module, name) != (torch, "random"):
                 raise Untraceable(f"{who} uses {module.__name__}.{name}")
 
     def _visit_class(self, cls: type, name: str, who: str) -> None:

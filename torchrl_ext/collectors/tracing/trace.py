@@ -40,7 +40,7 @@ class Trace:
             return None
         if self._same_weights == self._freeze_at and program.can_freeze and not program.frozen:
             program.bind(frozen=True)
-        noise = _generator.get_state() if program.draws else None
+        noise = _generator.get_state() if program.guards_noise else None
         if not program.compute(arrays):
             if noise is not None:  # drawing anew would favour the noise that passes the guards
                 _generator.set_state(noise)
