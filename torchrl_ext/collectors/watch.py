@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator
 from functools import partial
 from itertools import chain
-from operator import is_
+from operator import attrgetter, is_
 from types import CellType, FunctionType, MethodType, ModuleType
 from typing import Any
 
@@ -25,6 +25,7 @@ Choice = Callable[[Any], Callable[[str], bool] | None]
 
 LEARNERS = (Optimizer, LRScheduler, ReplayBuffer)  # what a policy may hold for its training, and does not act with
 _NOT_ENTERED = (type, ModuleType, EnvBase, weakref.ref, *LEARNERS)  # a transform refers to its ever-changing env
+_IN_CELL = attrgetter("cell_contents")
 
 
 def _is_no_cache(name: str) -> bool:
@@ -52,9 +53,9 @@ class Watch:
         seen, waiting = {}, list(roots)
         while waiting:
             value = waiting.pop()
-            if id(value) not in seen and id(value) not in without and not isinstance(value, _NOT_ENTERED):
+            if id(value) not in seen and not isinstance(value, _NOT_ENTERED):
                 seen[id(value)] = value
-                waiting.extend(self._enter(value))
+                waiting.extend(held for held in self._enter(value) if id(held) not in without)
         self._before = self._contents()
 
     def _enter(self, value: Any) -> Iterable[Any]:
@@ -90,7 +91,7 @@ class Watch:
         return ()
 
     def _contents(self) -> list[Any]:
-        return [*chain.from_iterable(self._filled), *(cell.cell_contents for cell in self._cells)]
+        return [*chain.from_iterable(self._filled), *map(_IN_CELL, self._cells)]
 
     def changed(self) -> bool:
         now, before = self._contents(), self._before

@@ -27,8 +27,12 @@ class Source:
     changes: PolicyChanges | None = None  # None if the workers' policies are not copies of it
     live: bool = False  # the worker runs this very module, so weights are written into it and not sent
 
-    def poll(self) -> bool:
-        return self.changes is not None and self.changes.poll()
+    def weights(self) -> Weights:
+        """Looking for them also takes note of the policy's other changes."""
+        if self.changes is None:
+            return {} if self.live else named_tensors(self.module)
+        self.changes.poll()
+        return self.changes.weights
 
 
 @dataclass
@@ -58,25 +62,10 @@ class Publisher:
         for workers in self._groups(following, lambda holding: (holding.source, holding.region)):
             holding = self.holdings[workers[0]]
             assert holding.source
-            current, stored = self._current(workers), self._stored[holding.region]
+            current, stored = holding.source.weights(), self._stored[holding.region]
             same = _changes_of(holding.source) is self._changes_sent[holding.region]
             if not same or not all(torch.equal(tensor.cpu(), stored[name]) for name, tensor in current.items()):
-                self._put(workers, current, 1)
-
-    def _current(self, workers: Sequence[int]) -> Weights:
-        """The weights of these workers' source. Its layers may have changed, but not their names and shapes."""
-        source = self.holdings[workers[0]].source
-        if source is None or source.live:
-            return {}
-        weights = named_tensors(source.module)
-        if source.changes:
-            shapes = self.pool.slots[workers[0]].hello.weight_shapes
-            for name in sorted(weights.keys() ^ shapes.keys()):
-                how = "gained" if name in weights else "lost"
-                raise ValueError(f"the policy has {how} the weight {name!r}; make a new collector for it")
-        self._checked(workers[:1] if source.changes else workers, weights)
-        source.poll()
-        return weights
+                self._put(workers, self._checked(workers, current), 1)
 
     def promise(self) -> None:
         """An update from the policy to all, whose copy is left to `catch_up`: the next batch would repeat it."""
@@ -104,15 +93,16 @@ class Publisher:
             source = self.holdings[group[0]].source
             if source is None and self.pool.slots[group[0]].hello.weight_shapes:
                 raise ValueError("the policy comes from policy_factory, so pass the weights to send")
-            self._put(group, self._current(group), step)
+            self._put(group, self._checked(group, source.weights()) if source else {}, step)
             for worker in group:
                 self.holdings[worker].pinned = False
 
     def send(self, updates: Sequence[tuple[Sequence[int], Any]], prefix: str) -> None:
         """Send each set of weights to its workers, where they stay. If any set is wrong, none is sent."""
         checked = [(workers, self._checked(workers, _flatten(given, prefix))) for workers, given in updates]
-        for source in {self.holdings[worker].source for workers, _ in checked for worker in workers} - {None}:
-            source.poll()  # type: ignore[union-attr]
+        for source in {self.holdings[worker].source for workers, _ in checked for worker in workers}:
+            if source and source.changes:
+                source.changes.poll()
         for workers, weights in checked:
             self._put(workers, weights, 1)
             for worker in workers:
