@@ -18,6 +18,7 @@ aten = torch.ops.aten
 _COMPARISONS = {aten.ge.Scalar: operator.ge, aten.gt.Scalar: operator.gt, aten.le.Scalar: operator.le}
 _COMPARISONS[aten.lt.Scalar] = operator.lt
 _LARGEST_GUARD = 256  # elements that are quicker to compare than to reduce
+_LONGEST_COLUMN = 64  # ONNX Runtime broadcasts row by row, which is 50 times slower where each has one element
 
 
 class Untraceable(Exception):
@@ -87,6 +88,8 @@ class Graph:
         shape = next((own.root.shape for own in operands if own.root.node and own.shape == example.shape), None)
         if not shape or not example.ndim or any(own.shape and own.shape != example.shape for own in operands):
             return self.add(node, [example])[0]
+        if shape[-1] == 1 and example.numel() > _LONGEST_COLUMN:
+            shape = torch.Size([example.numel()])
         given = node.args, node.kwargs
         node.args, node.kwargs = replaced(given, Value, lambda own: reshape(own, shape) if own.shape else own)
         return reshape(self.add(node, [example.reshape(shape)])[0], example.shape)

@@ -157,6 +157,8 @@ class Recorder(TorchDispatchMode):
             return [graph.cast(args[0], results[0].dtype)]
         if results and op in (aten.cat.default, aten.stack.default) and len(args[0]) == 1:
             return [reshape(args[0][0], results[0].shape)]
+        if results and op is aten.sum.dim_IntList and results[0].numel() == args[0].shape.numel():
+            return [reshape(graph.cast(args[0], results[0].dtype), results[0].shape)]
         node = Node(op, args, kwargs, random=torch.Tag.nondeterministic_seeded in op.tags and _draws(op))
         if kwargs.get("generator"):
             raise Untraceable("draws from a generator of its own")
