@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
+from functools import partial
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 import torch
+import torchrl.envs as rl
 from tensordict import TensorDict, TensorDictBase
 from tensordict.nn import TensorDictModule
 from torch._decomp import decomposition_table
@@ -20,6 +22,7 @@ from torchrl.collectors import BaseCollector
 from torchrl.data import ReplayBuffer
 from torchrl.envs import EnvBase, EnvCreator, GymWrapper, SerialEnv, TensorDictPrimer, Transform, VecNorm, VecNormV2
 from torchrl.envs.batched_envs import BatchedEnvBase, _dispatch_caller_parallel
+from torchrl.envs.transforms._base import _CallableTransform
 from torchrl.modules.utils.utils import _compute_missing_env_transforms
 from torchrl.weight_update.utils import _resolve_attr
 
@@ -211,13 +214,22 @@ def wrapped_gym_env(env: GymWrapper) -> Any:
     return env._env
 
 
-def has_categorical_actions(env: GymWrapper) -> bool:
-    return env._categorical_action_encoding
+INFO_READERS = "_info_dict_reader"  # the attribute of a `GymWrapper` that lists them
 
 
-def steps_plainly(env: GymWrapper) -> bool:
-    """Whether one step of the wrapper is one step of its env, on numpy actions."""
-    return env.wrapper_frame_skip == 1 and env._convert_actions_to_numpy and not env._is_batched
+def gives_numpy_actions(env: GymWrapper) -> bool:
+    return env._convert_actions_to_numpy
+
+
+def spec_of_space(space: Any) -> Any:
+    """The spec that a categorical `GymWrapper` gives this space."""
+    with rl.set_gym_backend("gymnasium"):
+        return rl.libs.gym._gym_to_torchrl_spec_transform(space, categorical_action_encoding=True)
+
+
+def keeps_reset_rows(env: SerialEnv) -> bool:
+    """Whether a reset of some members gives each other member's row as its last reset left it."""
+    return bool(env._use_buffers)
 
 
 def serial_members(env: SerialEnv) -> list[EnvBase]:
@@ -235,13 +247,66 @@ def step_includes_reset(env: EnvBase, transforms: Sequence[Transform]) -> bool:
     )
 
 
-def transform_calls(transform: Transform) -> tuple[Callable[..., TensorDictBase], ...]:
-    """What a `TransformedEnv` calls before a step, after a step and after a reset."""
-    return transform._inv_call, transform._step, transform._reset
+def step_as_base(env: EnvBase, data: TensorDictBase) -> TensorDictBase:
+    """Step the env as a `TransformedEnv` steps its base."""
+    return env._complete_done(env.full_done_spec, env._step(data))
 
 
-def has_inverse(transform: Transform) -> bool:
-    return bool(transform.in_keys_inv) or type(transform)._inv_call is not Transform._inv_call
+def reset_as_base(env: EnvBase, request: TensorDictBase | None) -> TensorDictBase:
+    options = {"set_state": False} if env._supports_set_state else {}
+    return env._complete_done(env.full_done_spec, env._reset(request, **options))
+
+
+def skipped_step(env: EnvBase, data: TensorDictBase) -> TensorDictBase:
+    return env._skip_tensordict(data)
+
+
+# What a `TransformedEnv` calls before a step, after it, before a reset and after it.
+PHASES = ("inverse", "step", "prepare", "reset")
+
+
+def call_of(transform: Transform, phase: str) -> Callable[[Any, Any], TensorDictBase] | None:
+    """What the transform does in a phase, as `call(context, data)`; None if it does nothing."""
+    kind = type(transform)
+
+    def overrides(*names: str) -> bool:
+        return any(name in vars(transform) or getattr(kind, name) is not getattr(Transform, name) for name in names)
+
+    if phase == "step":
+        return transform._step if transform.in_keys or overrides("_step", "_call") else None
+    if phase == "reset":
+        own = partial(_reset_frames, transform) if kind is rl.CatFrames else transform._reset
+        return own if overrides("_reset") else None
+    if phase == "prepare":
+        prepares = transform.call_before_env_reset if kind is TensorDictPrimer else overrides("_reset_env_preprocess")
+        return partial(_prepare_reset, transform) if prepares or transform.enable_inv_on_reset else None
+    if kind in (rl.CatFrames, rl.DoubleToFloat, rl.DTypeCastTransform, rl.RenameTransform, _CallableTransform):
+        inverts = getattr(transform, "as_inverse", False)
+    else:
+        inverts = transform.inverse if kind is rl.ExcludeTransform else overrides("_inv_call", "inv")
+    alone = overrides("inv") and transform.container.transform is transform  # a `Compose` passes `inv` over
+    invert = transform.inv if alone else transform._inv_call
+    return (lambda _, data: invert(data)) if inverts or transform.in_keys_inv else None
+
+
+def _prepare_reset(transform: Transform, _: Any, request: TensorDictBase) -> TensorDictBase:
+    prepared = transform._reset_env_preprocess(None if request.is_empty() else request)
+    return request if prepared is None else prepared
+
+
+def _reset_frames(frames: Any, request: TensorDictBase, data: TensorDictBase) -> TensorDictBase:
+    """`CatFrames._reset`, without the indexing by a mask that would keep a reset of some envs from being traced."""
+    ended = request.get("_reset", None)
+    if ended is None or ended.numel() == 1 or frames.reset_key != "_reset":
+        return frames._reset(request, data)
+    buffers = [getattr(frames, f"_cat_buffers_{key}") for key in frames.in_keys]
+    earlier = [buffer.clone() for buffer in buffers]
+    data = frames._reset(request.exclude("_reset"), data)
+    for key, buffer, old in zip(frames.out_keys, buffers, earlier):
+        kept = torch.where(ended.reshape(*request.shape, *[1] * (buffer.ndim - request.ndim)), buffer, old)
+        buffer.copy_(kept)
+        data.set(key, kept)
+    return data
 
 
 def is_episode_buffer(name: str) -> bool:
@@ -262,13 +327,19 @@ def unbound_copy(transform: Transform) -> Transform:
 
 
 class SpecsOnly(EnvBase):
-    """An env's specs, repeated along `lead`. It gives transforms a parent while a driver does the stepping."""
+    """Specs, repeated along `lead`. It gives transforms a parent while a driver does the stepping."""
 
-    def __init__(self, like: EnvBase, lead: tuple[int, ...]) -> None:
-        shape = torch.Size((*lead, *like.batch_size))
-        super().__init__(batch_size=shape)
-        for name in ("observation", "state", "action", "reward", "done"):
-            setattr(self, f"full_{name}_spec", getattr(like, f"full_{name}_spec").expand(shape).clone())
+    def __init__(self, lead: Sequence[int], shape: Sequence[int] = (), device: Any = None, **specs: Any) -> None:
+        super().__init__(batch_size=torch.Size((*lead, *shape)), device=device)
+        for name, spec in specs.items():
+            setattr(self, f"full_{name}_spec", spec.expand(self.batch_size).clone())
+
+    @classmethod
+    def like(cls, env: EnvBase, lead: Sequence[int] = (), **replaced: Any) -> SpecsOnly:
+        specs = {
+            name: getattr(env, f"full_{name}_spec") for name in ("observation", "state", "action", "reward", "done")
+        }
+        return cls(lead, env.batch_size, env.device, **specs | replaced)
 
     def _step(self, *args: Any, **kwargs: Any) -> Any:
         raise RuntimeError("this env only carries specs; its driver steps the real ones")

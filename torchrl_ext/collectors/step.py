@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import math
+from collections.abc import Iterable, Mapping
+from copy import deepcopy
 from typing import Any
 
 import numpy as np
@@ -15,7 +17,6 @@ from torchrl_ext._private import entries
 from torchrl_ext.batch import DONE_NAMES, Arrays, Key, as_key, nest, to_numpy
 from torchrl_ext.collectors.protocol.record import Field, Layout, to_leaf, with_classes
 
-_RANK = {"b": 0, "i": 0, "u": 0, "f": 1, "c": 2}
 _FEW = 4
 
 
@@ -33,13 +34,40 @@ def leaves(data: TensorDictBase, prefix: Key = (), groups: dict[Key, Any] | None
     return out
 
 
-def _to_objects(value: Any, ndim: int) -> np.ndarray:
+def to_objects(value: Any, ndim: int) -> np.ndarray:
     """One object per env or agent: a `NonTensor` spec has a further dimension of size 1, which its data lacks."""
     array = np.empty(value.batch_size[:ndim], object)
     for index in np.ndindex(array.shape):
         whole = index + (0,) * (value.ndim - ndim)
         array[index] = (value[whole] if whole else value).data
     return array
+
+
+def fitted(key: Key, value: Any, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    """The value as an array of this shape and dtype. Floats may be rounded; any other loss is refused."""
+    if isinstance(value, torch.Tensor):
+        value = (value.float() if value.dtype is torch.bfloat16 else value).numpy(force=True)
+    try:
+        array = np.asarray(value)
+    except ValueError:
+        raise ValueError(f"key {key}: expected shape {shape}, got parts of unequal shapes") from None
+    if array.shape != shape:
+        given, wanted = ([size for size in own if size != 1] for own in (array.shape, shape))
+        scrambles = given != wanted and len(given) > 1 and len(wanted) > 1
+        if scrambles or array.size != math.prod(shape):
+            raise ValueError(f"key {key}: expected shape {shape}, got {array.shape}")
+        array = array.reshape(shape)
+    if array.dtype == dtype:
+        return array
+    if array.dtype.kind in "biuf" or array.dtype.kind == dtype.kind:
+        try:
+            with np.errstate(over="raise", invalid="raise"):
+                cast = array.astype(dtype)
+            if dtype.kind in "fc" or (cast == array).all():
+                return cast
+        except FloatingPointError:
+            pass
+    raise TypeError(f"key {key}: expected {dtype}, got {array.dtype} that does not convert exactly: {value!r:.200}")
 
 
 class Step:
@@ -59,12 +87,13 @@ class Step:
         self.groups: dict[Key, tuple[int, ...]] = {}
         self.classes: dict[Key, type] = {}
         self.sealed = False
+        self.moves = 0  # how often arrays were added or replaced, which outdates any view of them
         try:
             self.write(env.fake_tensordict())
         except RuntimeError as error:
             raise ValueError(
                 "the env's specs do not give one tensor of fixed shape per key; pad dynamic shapes, "
-                "put unlike agents in groups of their own, and flatten or name the parts of a Tuple space"
+                "put unlike agents in groups of their own, and pass an env with a Tuple space without GymWrapper"
             ) from error
         self.actions = [as_key(key) for key in env.action_keys]
         self.rewards = [("next", *as_key(key)) for key in env.reward_keys]
@@ -84,6 +113,7 @@ class Step:
         self.arrays[key] = np.zeros((*self.shape, *field.shape), field.numpy_dtype)
         self.dtypes[key] = dtype
         self._numpy_dtypes[key] = None if dtype is torch.bfloat16 else dtype
+        self.moves += 1
 
     def layout(self) -> Layout:
         fields = {
@@ -112,6 +142,7 @@ class Step:
         self._next = self.records[:, layout.carried_bytes : 2 * layout.carried_bytes]
         self._carried_objects = [key for key in layout.carried if self.dtypes[key] is None]
         self.sealed = True
+        self.moves += 1
         return layout
 
     def carry(self, at: Any = ...) -> None:
@@ -122,7 +153,9 @@ class Step:
 
     def get(self, key: Key, at: Any = ...) -> Any:
         array = (self.arrays[key] if at is ... else self.arrays[key][at]).copy()
-        return torch.from_numpy(array) if self._numpy_dtypes[key] else to_leaf(array, self.dtypes[key])
+        if self._numpy_dtypes[key]:
+            return torch.from_numpy(array)
+        return to_leaf(array if self.dtypes[key] else deepcopy(array), self.dtypes[key])
 
     def copies(self, keys: Iterable[Key], at: Any = ...) -> dict[Key, Any]:
         return {key: self.get(key, at) for key in keys}
@@ -148,35 +181,49 @@ class Step:
                 self.classes[key] = type(level)
         return out
 
+    def update(self, values: Mapping[Key, Any], at: Any = ...) -> None:
+        """`set` for each value, with a short cut for arrays that fit as they are."""
+        arrays, dtypes = self.arrays, self._numpy_dtypes
+        for key, value in values.items():
+            if dtypes.get(key):
+                target = arrays[key] if at is ... else arrays[key][at]
+                if value.dtype is target.dtype and value.shape == target.shape:
+                    arrays[key][at] = value
+                    continue
+            self.set(key, value, at)
+
     def set(self, key: Key, value: Any, at: Any = ...) -> None:
-        """Store a tensor or a non-tensor entry."""
+        """Store a tensor, an array or a non-tensor entry."""
         if at is ... and type(value) is torch.Tensor and value.dtype is self._numpy_dtypes.get(key):
             target = self.arrays[key]
             if value.shape == target.shape:
                 # For a few numbers, a list is the cheaper way out of torch.
                 target[...] = value.tolist() if target.size <= _FEW else value.numpy(force=True)
                 return
-        dtype = value.dtype if isinstance(value, torch.Tensor) else None
         if key not in self.dtypes:
             if key[-1] in ("_reset", "_step"):
                 return
-            self.add(key, dtype, value.shape[len(self._shape(at)) :] if dtype else self._group(key))
-        expected = self.dtypes[key]
-        if dtype is not expected:
-            if dtype is None or expected is None or dtype.is_floating_point > expected.is_floating_point:
-                raise TypeError(f"key {key}: expected {expected or 'non-tensor data'}, got {dtype or value}")
-            value = value.to(expected)
-        self.put(key, to_numpy(value) if dtype else _to_objects(value, self.arrays[key][at].ndim), at)
+            if _is_numeric(value):
+                self.add(key, torch.as_tensor(value).dtype, value.shape[len(self._shape(at)) :])
+            else:
+                self.add(key, None, self._group(key))
+        self.arrays[key][at] = self.converted(key, value, at)
 
     def put(self, key: Key, value: np.ndarray, at: Any = ...) -> None:
-        """Store an array, without broadcasting or rounding."""
+        """Store an array of numbers under a key that is there."""
         target = self.arrays[key]
-        shape = target.shape if at is ... else target[at].shape
-        if value.shape != shape:
-            raise ValueError(f"key {key}: expected shape {shape}, got {value.shape}")
-        if value.dtype != target.dtype and _RANK.get(value.dtype.kind, 3) > _RANK[target.dtype.kind]:
-            raise TypeError(f"key {key}: expected {target.dtype}, got {value.dtype}")
-        target[at] = value
+        target[at] = fitted(key, value, target[at].shape, target.dtype)
+
+    def converted(self, key: Key, value: Any, at: Any = ...) -> np.ndarray:
+        """The value as it is stored. Objects are copied, since their owner may go on changing them."""
+        target, expected = self.arrays[key][at], self.dtypes[key]
+        if _is_numeric(value) != (expected is not None):
+            raise TypeError(f"key {key}: expected {expected or 'non-tensor data'}, got {value!r:.200}")
+        if expected is None:
+            value = deepcopy(value if type(value) is np.ndarray else to_objects(value, target.ndim))
+        elif expected is torch.bfloat16:
+            value = to_numpy(torch.as_tensor(value).to(expected))
+        return fitted(key, value, target.shape, target.dtype)
 
     def _group(self, key: Key) -> tuple[int, ...]:
         return self.groups.get(key[:-1], ())
@@ -185,3 +232,7 @@ class Step:
         if at is ...:
             return self.shape
         return self.shape[1:] if type(at) is tuple else (int(np.count_nonzero(at)),)
+
+
+def _is_numeric(value: Any) -> bool:
+    return value.dtype != object if type(value) is np.ndarray else isinstance(value, torch.Tensor)

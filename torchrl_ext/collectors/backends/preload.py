@@ -9,6 +9,6 @@ import torchrl_ext.collectors.backends.process
 import torchrl_ext.collectors.tracing.trace
 
 try:
-    import torchrl_ext.collectors.envs.fast  # noqa: F401  (needs the gym extra)
+    import torchrl_ext.collectors.envs.direct  # noqa: F401  (needs the gym extra)
 finally:
     gc.freeze()  # a collection in a child would copy every page that holds an object

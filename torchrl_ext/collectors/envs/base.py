@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,7 @@ from torchrl_ext.batch import Key
 from torchrl_ext.collectors.step import Step, leaves
 
 Mask = np.ndarray  # bool, one entry per env of the group, flat
+Beat = Callable[[], None] | None  # called before each of several env calls
 
 
 class Driver(ABC):
@@ -22,9 +23,10 @@ class Driver(ABC):
     specs: EnvBase  # the group as one TorchRL env, for its specs
     partial = False  # `step` can leave some envs out
     resets_on_next_step = False  # an ended env is reset by the group's next step, and `reset` comes after that
+    fixed_seeds: frozenset[Hashable] = frozenset()  # of envs that cannot be seeded again, each with its task
 
-    def attach(self, step: Step, beat: Callable[[], None] | None, member: int | None = None) -> None:
-        """Work on `step`, or on one member's part of it. `beat` is called before each of several env calls."""
+    def attach(self, step: Step, beat: Beat, member: int | None = None) -> None:
+        """Work on `step`, or on one member's part of it."""
         self.data, self.beat = step, beat
         self.at = ... if member is None else (member, ...)
 
@@ -58,3 +60,47 @@ class Driver(ABC):
 
     def random_actions(self) -> dict[Key, Any]:
         return leaves(self.specs.rand_action())
+
+    def rows(self, key: Key) -> np.ndarray:
+        """A view of this driver's part of an array, with one row an env, for envs along at most one dimension."""
+        array = self.data.arrays[key][self.at]
+        return array if self.specs.batch_size else array[None]
+
+
+class Decorator(Driver):
+    """A driver that adds something to another."""
+
+    def __init__(self, inner: Driver) -> None:
+        self.inner, self.name, self.specs, self.partial = inner, inner.name, inner.specs, inner.partial
+        self.resets_on_next_step = inner.resets_on_next_step
+
+    def attach(self, step: Step, beat: Beat, member: int | None = None) -> None:
+        super().attach(step, beat, member)
+        self.inner.attach(step, beat, member)
+
+    def seed(self, seed: int, static: bool) -> int:
+        return self.inner.seed(seed, static)
+
+    def start(self) -> None:
+        self._call(self.inner.start)
+
+    def reset(self, ended: Mask) -> None:
+        self._call(self.inner.reset, ended)
+
+    def step(self, active: Mask | None) -> None:
+        self._call(self.inner.step, active)
+
+    def _call(self, method: Callable[..., None], *args: Any) -> None:
+        method(*args)
+
+    def carry(self) -> None:
+        self.inner.carry()
+
+    def describe(self) -> str:
+        return self.inner.describe()
+
+    def refresh(self) -> None:
+        self.inner.refresh()
+
+    def random_actions(self) -> dict[Key, Any]:
+        return self.inner.random_actions()

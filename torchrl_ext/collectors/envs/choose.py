@@ -1,19 +1,41 @@
-"""Pick the fastest driver that is known to give TorchRL's own results."""
+"""Pick the fastest driver that gives TorchRL's own results."""
 
 from __future__ import annotations
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from importlib import import_module
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from torchrl.envs import Compose, EnvBase, InitTracker, StepCounter, Transform, TransformedEnv
+from torchrl.envs import (
+    EnvBase,
+    InitTracker,
+    SerialEnv,
+    StepCounter,
+    Transform,
+    TransformedEnv,
+    VecGymEnvTransform,
+)
 
-from torchrl_ext._private import transforms_needed
-from torchrl_ext.batch import as_key
+from torchrl_ext._private import (
+    SpecsOnly,
+    keeps_reset_rows,
+    serial_members,
+    step_includes_reset,
+    transforms_needed,
+    unbound_copy,
+)
+from torchrl_ext.batch import DONE, DONE_NAMES, Key, as_key
 from torchrl_ext.collectors.envs.base import Driver
 from torchrl_ext.collectors.envs.general import GroupDriver, TorchRLDriver
+from torchrl_ext.collectors.envs.known import Added, is_known, is_per_env, peel, primed_values, same_settings
+from torchrl_ext.collectors.envs.sources import DriverSource, EnvSource, Source, SourceDriver, Stack
+from torchrl_ext.collectors.envs.transformed import Transformed
 from torchrl_ext.collectors.protocol.messages import Settings
+from torchrl_ext.collectors.step import Step
+
+if TYPE_CHECKING:
+    from torchrl_ext.collectors.envs.unwrap import Raw
 
 
 def is_env(value: Any) -> bool:
@@ -23,48 +45,175 @@ def is_env(value: Any) -> bool:
 
 def make_driver(envs: Sequence[Any], policy: Any, settings: Settings) -> Driver:
     """A driver for what the factory built. Under wait-reset, each env must be able to idle while others step."""
-    max_steps, separate = settings.max_frames_per_traj, settings.wait_reset
     for env in envs:
         if not is_env(env):
             raise TypeError(
                 f"the env factory returned {type(env).__name__}; "
                 "expected a TorchRL EnvBase, a gymnasium.Env or a gymnasium VectorEnv"
             )
-    # Gymnasium is optional, and an env that uses it has imported it.
-    fast: Any = import_module("torchrl_ext.collectors.envs.fast") if sys.modules.get("gymnasium") else None
-    equipped = [
-        _equip(env if isinstance(env, EnvBase) else fast.as_torchrl(env), policy, max_steps, env) for env in envs
-    ]
-    if fast and len(envs) > 1 and (fused := fast.fuse(equipped, separate)):
-        return fused
-    drivers = [(fast and fast.single(env)) or TorchRLDriver(env, peel(env)[0]) for env in equipped]
-    return GroupDriver(drivers) if len(drivers) > 1 else drivers[0]
+    return _Chooser(settings).choose(envs, policy)
 
 
-def _equip(env: EnvBase, policy: Any, max_steps: int | None, built: Any) -> EnvBase:
-    """Wrap the env, leaving it unchanged, in what the policy and `max_frames_per_traj` need."""
-    extras = transforms_needed(env, policy) if hasattr(policy, "apply") else [InitTracker()]
-    primed = any(type(extra) is not InitTracker for extra in extras)
-    asks = any(as_key(key)[-1] == "is_init" for key in getattr(policy, "in_keys", ()))
-    if env is built and not primed and not asks:
-        extras = []
-    if max_steps:
-        if any(as_key(key)[-1] == "step_count" for key in env.observation_spec.keys(True, True)):
-            raise ValueError("the env counts steps already: give max_steps to its StepCounter, not max_frames_per_traj")
-        extras.append(StepCounter(max_steps))
-    return TransformedEnv(env, Compose(*(extra.clone() for extra in extras)), auto_unwrap=False) if extras else env
+class _Chooser:
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        # Gymnasium is optional, and an env that uses it has imported it.
+        self.gym: Any = import_module("torchrl_ext.collectors.envs.direct") if sys.modules.get("gymnasium") else None
+        self.raws: dict[EnvBase, Raw | None] = {}  # for each innermost env, in the order of the rows
+
+    def choose(self, built: Sequence[Any], policy: Any) -> Driver:
+        envs = [self._equipped(env, policy) for env in built]
+        driver = self._together(envs) if len(envs) > 1 else None
+        if driver is None:
+            drivers = list(map(self._driver, envs))
+            driver = GroupDriver(drivers) if len(drivers) > 1 else drivers[0]
+        if self.settings.info_keys:
+            self._check_infos(envs)
+        raws = [raw for raw in self.raws.values() if raw]
+        return self.gym.completed(driver, raws, self.settings) if raws else driver
+
+    def _check_infos(self, envs: Sequence[EnvBase]) -> None:
+        hidden = [core for core, raw in self.raws.items() if raw is None or (raw.is_vector and not raw.driven)]
+        hidden += [env for env in envs if step_includes_reset(env, peel(env)[0])]
+        if hidden:
+            raise ValueError(
+                f"info_keys cannot see a gymnasium env's info in this {type(hidden[0]).__name__}; "
+                "if it holds a GymWrapper, give that an info reader with set_info_dict_reader"
+            )
+
+    def _equipped(self, built: Any, policy: Any) -> EnvBase:
+        """Wrap the env, leaving it unchanged, in what the policy and `max_frames_per_traj` need."""
+        if isinstance(built, EnvBase):
+            found = {core: self.gym and self.gym.unwrapped(core, chain, core is built) for core, chain in _cores(built)}
+            raw = found.get(built)
+        else:
+            raw = self.gym.bare(built)
+            found = {raw.specs: raw}
+        env = raw.specs if raw and not raw.obstacle else built
+        self.raws.update({env: raw} if raw else found)
+        extras = transforms_needed(env, policy) if hasattr(policy, "apply") else [InitTracker()]
+        primed = any(type(extra) is not InitTracker for extra in extras)
+        asks = any(as_key(key)[-1] == "is_init" for key in getattr(policy, "in_keys", ()))
+        if isinstance(built, EnvBase) and not primed and not asks:
+            extras = []
+        if max_steps := self.settings.max_frames_per_traj:
+            if any(as_key(key)[-1] == "step_count" for key in env.observation_spec.keys(True, True)):
+                raise ValueError(
+                    "the env counts steps already: give max_steps to its StepCounter, not max_frames_per_traj"
+                )
+            extras.append(StepCounter(max_steps))
+        return TransformedEnv(env, Added(*(extra.clone() for extra in extras)), auto_unwrap=False) if extras else env
+
+    def _driver(self, env: EnvBase) -> Driver:
+        transforms, core = self._peel(env)
+        primed = self._primed(env, transforms)
+        if primed is not None and (raws := self._direct(core)):
+            return self.gym.driver(raws, env, primed, self.settings)
+        source = self._source(env)
+        if isinstance(source, EnvSource):
+            return TorchRLDriver(env, peel(env)[0], source.why)
+        added = type(env) is TransformedEnv and type(env.transform) is Added
+        return SourceDriver(source, env, (env.base_env if added else env).rand_action)  # which an `ActionMask` masks
+
+    def _source(self, env: EnvBase, may_fuse: bool = True) -> Source:
+        if raws := self._direct(env):
+            driver = self.gym.driver(raws, raws[0].specs if env in self.raws else env, {}, self.settings)
+            return DriverSource(driver, shows_current=raws[0].is_vector)
+        raw = self.raws.get(env)
+        if type(env) not in (TransformedEnv, SerialEnv):
+            return EnvSource(env, (raw and raw.obstacle) or f"{type(env).__name__} is no plain gymnasium env")
+        if obstacle := _obstacle(env):
+            return EnvSource(env, obstacle)
+        if type(env) is TransformedEnv:
+            may_fuse &= all(map(is_known, self._peel(env)[0]))  # any other could step the members' own transforms
+            return Transformed(env, lambda base: self._source(base, may_fuse), self.settings.traces)
+        members = serial_members(env)
+        if may_fuse and (fused := self._fused(members)):
+            return fused
+        parts = [self._source(member, may_fuse) for member in members]
+        slow = [part for part in parts if isinstance(part, EnvSource)]
+        return EnvSource(env, slow[0].why) if slow else Stack(parts, env)
+
+    def _direct(self, env: EnvBase) -> list[Raw]:
+        """The gymnasium envs, if one driver can step them all in place of `env`."""
+        if type(env) is SerialEnv and keeps_reset_rows(env):
+            return self._alike(serial_members(env))
+        raw = self.raws.get(env)
+        return [raw] if raw and not raw.obstacle else []
+
+    def _alike(self, cores: Sequence[EnvBase]) -> list[Raw]:
+        raws = [raw for raw in map(self.raws.get, cores) if raw and not raw.obstacle and not raw.is_vector]
+        return raws if len(raws) == len(cores) and all(raw.steps_like(raws[0]) for raw in raws[1:]) else []
+
+    def _together(self, envs: Sequence[EnvBase]) -> Driver | None:
+        """One driver for the envs of a worker, if they are alike."""
+        chains, cores = zip(*map(self._peel, envs))
+        primed = [self._primed(env, chain) for env, chain in zip(envs, chains)]
+        if primed[0] is not None and all(own == primed[0] for own in primed) and (raws := self._alike(cores)):
+            return self.gym.driver(raws, SpecsOnly.like(envs[0], (len(envs),)), primed[0], self.settings)
+        fused = None if self.settings.wait_reset else self._fused(envs)
+        return SourceDriver(fused, fused.env, fused.env.rand_action) if fused else None
+
+    def _fused(self, envs: Sequence[EnvBase]) -> Transformed | None:
+        """Envs whose transforms are alike, under one copy of those."""
+        chains, cores = zip(*map(self._peel, envs))
+        raws = self._alike(cores)
+        if (
+            not raws
+            or not all(map(is_per_env, chains[0]))
+            or any(map(self._is_callers, envs))
+            or any(map(_obstacle, envs))
+        ):
+            return None
+        if not all(same_settings(chains[0], chain) for chain in chains[1:]):
+            return None
+        base = SpecsOnly.like(cores[0], (len(envs),))
+        source = DriverSource(self.gym.driver(raws, base, {}, self.settings), shows_current=False)
+        return Transformed(
+            TransformedEnv(base, Added(*map(unbound_copy, chains[0]))), lambda _: source, self.settings.traces
+        )
+
+    def _peel(self, env: EnvBase) -> tuple[list[Transform], EnvBase]:
+        transforms, core = peel(env)
+        return [own for own in transforms if type(own) is not VecGymEnvTransform or not self._direct(core)], core
+
+    def _primed(self, env: EnvBase, transforms: Sequence[Transform]) -> Mapping[Key, Any] | None:
+        """What a driver sets at each reset in place of these transforms, if that is all they do."""
+        return None if self._is_callers(env) else primed_values(transforms)
+
+    def _is_callers(self, env: EnvBase) -> bool:
+        """Whether the caller can change transforms of this env at any time."""
+        if type(env) is TransformedEnv and type(env.transform) is Added:
+            env = env.base_env
+        return self.settings.in_place and isinstance(env, TransformedEnv)
 
 
-def peel(env: EnvBase) -> tuple[list[Transform], EnvBase]:
-    """The env's transforms, innermost first, and what is underneath them."""
-    transforms: list[Transform] = []
-    while type(env) is TransformedEnv:
-        transforms = flatten(env.transform) + transforms
-        env = env.base_env
-    return transforms, env
+def _cores(env: EnvBase) -> list[tuple[EnvBase, list[Transform]]]:
+    """The innermost envs, each with the transforms right above it."""
+    transforms, core = peel(env)
+    if type(core) is SerialEnv:
+        return [found for member in serial_members(core) for found in _cores(member)]
+    return [(core, transforms)]
 
 
-def flatten(transform: Transform) -> list[Transform]:
-    if type(transform) is Compose:
-        return [leaf for child in transform.transforms for leaf in flatten(child)]
-    return [transform]
+def _obstacle(env: EnvBase) -> str | None:
+    """Why the layers of this env cannot be called one by one."""
+    transforms, core = peel(env)
+    if step_includes_reset(env, transforms):
+        return "it changes steps after they are taken, or resets within them"
+    if type(core) is SerialEnv and not keeps_reset_rows(core):
+        return "its SerialEnv has no buffers"
+    if core.batch_size != env.batch_size or (core.batch_size and not core.batch_locked):
+        return "its batch size is not fixed"
+    for own in (core, env):
+        if own.device is not None and own.device.type != "cpu":
+            return f"it is on {own.device}"
+        try:
+            step, flags = Step(own), {as_key(key) for key in own.done_keys}
+        except ValueError:
+            return "its specs have dynamic shapes"
+        if step.groups or step.classes or not flags <= {(name,) for name in DONE_NAMES}:
+            return "it has groups of agents, tensorclasses or done keys of its own"
+        if step.arrays[DONE].shape != (*step.shape, 1):
+            return "it has several done flags for one env"
+    return None

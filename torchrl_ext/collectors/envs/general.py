@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,7 +11,7 @@ from torchrl.envs import EnvBase, Transform
 
 from torchrl_ext._private import SpecsOnly, set_unchecked, step_includes_reset
 from torchrl_ext.batch import DONE_NAMES, Key, as_key
-from torchrl_ext.collectors.envs.base import Driver, Mask
+from torchrl_ext.collectors.envs.base import Beat, Driver, Mask
 from torchrl_ext.collectors.step import Step
 
 
@@ -19,8 +20,9 @@ class TorchRLDriver(Driver):
 
     name = "torchrl"
 
-    def __init__(self, env: EnvBase, transforms: Sequence[Transform]) -> None:
+    def __init__(self, env: EnvBase, transforms: Sequence[Transform], why: str) -> None:
         self.env = self.specs = env
+        self._why = why
         self._device = env.device
         self._whole = step_includes_reset(env, transforms)
         done_keys = [as_key(key) for key in env.done_keys]
@@ -60,6 +62,9 @@ class TorchRLDriver(Driver):
         if self._whole:
             self._show()
 
+    def describe(self) -> str:
+        return f"{self.name} ({self._why})"
+
     def _show(self) -> None:
         self.data.write(self._current, at=self.at)
 
@@ -72,10 +77,10 @@ class GroupDriver(Driver):
             raise ValueError("this VectorEnv cannot reset its envs one by one, so it needs envs_per_worker=1")
         self.members = members
         self.name = f"{len(members)} x {members[0].name}"
-        self.specs = SpecsOnly(members[0].specs, (len(members),))
+        self.specs = SpecsOnly.like(members[0].specs, (len(members),))
         self.partial = not members[0].specs.batch_size
 
-    def attach(self, step: Step, beat: Callable[[], None] | None, member: int | None = None) -> None:
+    def attach(self, step: Step, beat: Beat, member: int | None = None) -> None:
         super().attach(step, beat)
         for index, driver in enumerate(self.members):
             driver.attach(step, beat, index)
@@ -102,6 +107,14 @@ class GroupDriver(Driver):
     def carry(self) -> None:
         for member in self.members:
             member.carry()
+
+    def describe(self) -> str:
+        counts = Counter(member.describe() for member in self.members)
+        return ", ".join(f"{count} x {description}" for description, count in counts.items())
+
+    def refresh(self) -> None:
+        for member in self.members:
+            member.refresh()
 
     def random_actions(self) -> dict[Key, Any]:
         drawn: list[Any] = [member.random_actions() for member in self.members]

@@ -1,186 +1,192 @@
-"""Raw gymnasium envs, stepped straight into numpy."""
+"""Gymnasium envs, stepped straight into numpy."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from abc import abstractmethod
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from gymnasium import Env
-from gymnasium.vector import AsyncVectorEnv, AutoresetMode, VectorEnv
+from gymnasium import Env, spaces
+from gymnasium.vector import AutoresetMode
 from torchrl.envs import EnvBase
 
 from torchrl_ext._private import next_seed
 from torchrl_ext.batch import DONE, DONE_NAMES, IS_INIT, REWARD, TERMINATED, TRUNCATED, Key
-from torchrl_ext.collectors.envs.base import Driver, Mask
-from torchrl_ext.collectors.envs.spaces import Translation
-from torchrl_ext.collectors.step import Step
+from torchrl_ext.collectors.envs.base import Beat, Driver, Mask
+from torchrl_ext.collectors.envs.spaces import Leaf
+from torchrl_ext.collectors.envs.unwrap import Raw
+from torchrl_ext.collectors.step import Step, fitted
 
-_FLAGS: list[Key] = [(*prefix, name) for prefix in ((), ("next",)) for name in DONE_NAMES]
-
-
-class _Raw(Driver):
-    """Writes `is_init` too if the specs have it. Done flags are set at an episode's end, and cleared by reset."""
-
-    def __init__(self, specs: EnvBase, translation: Translation) -> None:
-        self.specs, self.translation = specs, translation
-        self._next = [(leaf, ("next", *leaf.key)) for leaf in translation.observations]
-
-    def _begin(self, observation: Any, at: Any) -> None:
-        arrays = self.data.arrays
-        for leaf in self.translation.observations:
-            self.data.put(leaf.key, leaf.encode(observation), at)
-        for key in _FLAGS:
-            arrays[key][at] = False
-        if IS_INIT in arrays:
-            arrays[IS_INIT][at] = True
-
-    def _actions(self) -> list[np.ndarray]:
-        arrays = self.data.arrays
-        return [
-            arrays[leaf.key][self.at].copy() if leaf.one_hot is None else arrays[leaf.key][self.at].argmax(-1)
-            for leaf in self.translation.actions
-        ]
+_NUMBERS = frozenset({float, int, np.float32, np.float64})
 
 
-class GymDriver(_Raw):
-    """One env, or a list of envs that are stepped in turn."""
+class RawDriver(Driver):
+    """Done flags are set at an episode's end, and cleared by the reset.
+
+    `primed` has the values that a reset gives to further keys, as `InitTracker` and `TensorDictPrimer` do.
+    """
+
+    resets_on_request = True  # any env can be reset at any time
+    seeds_at_once = False  # seeding takes a reset, which may be slow: it waits for `start` unless others use the envs
+
+    def __init__(self, raws: Sequence[Raw], specs: EnvBase, primed: Mapping[Key, Any]) -> None:
+        self.raw, self.specs, self.primed = raws[0], specs, primed
+        for raw in raws:
+            raw.driven = True
+        self.latest = [own for raw in raws for own in raw.latest]
+        # GymWrapper gives a vector env one seed, and resets it once more when all its envs have just reset themselves.
+        self._as_wrapper = self.raw.is_vector and self.raw.wrapper is not None
+        self._seeds: Sequence[int] = ()  # those that have not reached the envs yet
+        self._moves = -1
+
+    def attach(self, step: Step, beat: Beat, member: int | None = None) -> None:
+        super().attach(step, beat, member)
+        self._moves = -1
+
+    def bind(self) -> None:
+        """Look the arrays up once, and not in every step."""
+        rows, leaves, self._moves = self.rows, self.raw.observations.leaves, self.data.moves
+        self._now = [(leaf, rows(leaf.key)) for leaf in leaves]
+        self._next = [(leaf, rows(("next", *leaf.key))) for leaf in leaves]
+        self._actions = [(leaf, rows(leaf.key)) for leaf in self.raw.actions.leaves]
+        self._rewards = rows(REWARD)
+        self._done, self._terminated, self._truncated = (rows(key)[:, 0] for key in (DONE, TERMINATED, TRUNCATED))
+        self._fresh = [(rows((*prefix, name))[:, 0], False) for prefix in ((), ("next",)) for name in DONE_NAMES]
+        self._fresh += [(rows(key), value) for key, value in self.primed.items()]
+        kept = [key for key in self.primed if key != IS_INIT and ("next", *key) not in self.data.outputs]
+        self._kept = [(rows(("next", *key)), rows(key)) for key in kept]
+
+    def seed(self, seed: int, static: bool) -> int:
+        seeds = [seed]
+        for _ in range(1 if self._as_wrapper else len(self.latest)):
+            seeds.append(seed if static else next_seed(seeds[-1]))
+        self._seeds = range(seed, seed + len(self.latest)) if self._as_wrapper else seeds[:-1]
+        if self.seeds_at_once:
+            self.apply_seeds()
+        return seeds[-1]
+
+    @abstractmethod
+    def apply_seeds(self) -> None:
+        """A reset of its own, as in `GymWrapper.set_seed`, so that a seed gives the same episodes."""
+
+    def _begin(self, i: int, observation: Any, info: Any) -> None:
+        self.latest[i].info = info
+        for leaf, rows in self._now:
+            rows[i] = leaf.read(observation, rows)
+        for rows, value in self._fresh:
+            rows[i] = value
+
+    def _reward(self, value: Any, shape: tuple[int, ...]) -> Any:
+        if value is None:
+            return 0
+        try:
+            return fitted(REWARD, value, shape, self._rewards.dtype)
+        except ValueError as error:
+            raise ValueError(f"{error}; an env with several rewards declares them as its `reward_space`") from None
+
+
+class GymDriver(RawDriver):
+    """One env, or several that are stepped in turn."""
 
     name = "gymnasium"
     partial = True
-    counts_seeds_up = False  # as a `GymWrapper` over a vector env does
 
-    def __init__(self, envs: Sequence[Env], specs: EnvBase, translation: Translation) -> None:
-        super().__init__(specs, translation)
-        self.envs = envs
-        self._seeds: list[int | None] = [None] * len(envs)
-        self._batched = bool(specs.batch_size)
-        first = translation.actions[0]
-        self._one_integer = not first.path and first.discrete and first.one_hot is None
+    def __init__(self, raws: Sequence[Raw], specs: EnvBase, primed: Mapping[Key, Any]) -> None:
+        super().__init__(raws, specs, primed)
+        singles = [raw.env if raw.repeat == 1 else _Repeated(raw.env, raw.repeat) for raw in raws]
+        self.envs: Sequence[Any] = self.raw.env.envs if self.raw.is_vector else singles
+        self._resets_itself = self._as_wrapper and self.raw.env.autoreset_mode is AutoresetMode.SAME_STEP
 
-    def attach(self, step: Step, beat: Callable[[], None] | None, member: int | None = None) -> None:
-        super().attach(step, beat, member)
-        self._bound: bool | None = None
-        lead = () if member is None else (member,)
-        self._places = [(*lead, i, ...) for i in range(len(self.envs))] if self._batched else [self.at]
+    def bind(self) -> None:
+        super().bind()
+        (leaf, rows), *more = self._next
+        plain = not more and not leaf.path and not leaf.one_hot and leaf.array is not None
+        self._array_type = np.ndarray if plain else None  # of observations that can be copied as they are
+        self._shape, self._dtype = rows.shape[1:], rows.dtype
+        one_float = self._rewards.shape[1:] == (1,) and self._rewards.dtype.kind == "f"
+        self._numbers = _NUMBERS if one_float else frozenset()  # the types of rewards that need no check
+        self._reward_rows = self._rewards[:, 0] if one_float else self._rewards
+        self._members = [(i, env, self.latest[i], rows[i, ...]) for i, env in enumerate(self.envs)]
+        (leaf, rows), *more = self._actions
+        self._read_actions = (None if more else _quick_reader(leaf, rows)) or self._translated_actions
 
-    def seed(self, seed: int, static: bool) -> int:
-        if self.counts_seeds_up:
-            self._seeds = list(range(seed, seed + len(self.envs)))
-            return seed if static else next_seed(seed)
-        for i in range(len(self.envs)):
-            self._seeds[i] = seed
-            seed = seed if static else next_seed(seed)
-        return seed
+    def _translated_actions(self) -> list[Any]:
+        values = [leaf.actions(rows) for leaf, rows in self._actions]
+        return [self.raw.actions.action(row) for row in zip(*values)]
+
+    def apply_seeds(self) -> None:
+        seeds, self._seeds = self._seeds, ()
+        for i, seed in enumerate(seeds):
+            self._reset(i, seed=seed)
 
     def start(self) -> None:
-        self.reset(np.ones(len(self.envs), bool))
+        self.apply_seeds()
+        self.bind()
+        for i in range(len(self.envs)):
+            self._begin(i, *self._reset(i))
 
     def reset(self, ended: Mask) -> None:
+        if self._moves != self.data.moves:
+            self.bind()
+        twice = self._resets_itself and ended.all()
         for i in ended.nonzero()[0].tolist():
-            if self._seeds[i] is not None:  # GymWrapper.set_seed is a reset of its own; give the same episodes
-                self._reset(i, seed=self._seeds[i])
-                self._seeds[i] = None
-            self._begin(self._reset(i), self._places[i])
+            if twice and self._done[i]:
+                self._reset(i)
+            self._begin(i, *self._reset(i))
 
-    def _reset(self, i: int, **options: Any) -> Any:
+    def _reset(self, i: int, **options: Any) -> tuple[Any, Any]:
         if self.beat:
             self.beat()
-        return self.envs[i].reset(**options)[0]
-
-    def _bind(self) -> None:
-        """Look each env's arrays up once. Sealing the step moves them."""
-        arrays, self._bound = self.data.arrays, self.data.sealed
-        (leaf, key), *more = self._next
-        self._plain = not more and not leaf.path and leaf.one_hot is None  # the observation is one array
-        self._observations = [arrays[key][at] for at in self._places]
-        self._rewards = arrays[REWARD][self.at].reshape(len(self.envs))
-        self._action = arrays[self.translation.actions[0].key][self.at]
+        return self.envs[i].reset(**options)
 
     def step(self, active: Mask | None) -> None:
-        if self._bound is not self.data.sealed:
-            self._bind()
-        envs, beat, plain, rewards, targets = self.envs, self.beat, self._plain, self._rewards, self._observations
-        if self._one_integer:
-            actions = self._action.tolist() if self._batched else (self._action.item(),)
-        else:
-            actions = self._decoded_actions()
-        shape, dtype = targets[0].shape, targets[0].dtype
-        for i in range(len(envs)) if active is None else active.nonzero()[0].tolist():
+        if self._moves != self.data.moves:
+            self.bind()
+        actions, beat, members, rewards = self._read_actions(), self.beat, self._members, self._reward_rows
+        array_type, shape, dtype, numbers = self._array_type, self._shape, self._dtype, self._numbers
+        if active is not None:
+            members = [members[i] for i in active.nonzero()[0].tolist()]
+        for i, env, latest, target in members:
             if beat:
                 beat()
-            observation, reward, terminated, truncated, _ = envs[i].step(actions[i])
-            rewards[i] = reward.item() if type(reward) is np.ndarray else reward
-            if plain and type(observation) is np.ndarray and observation.shape == shape and observation.dtype is dtype:
-                targets[i][...] = observation
+            observation, reward, terminated, truncated, latest.info = env.step(actions[i])
+            rewards[i] = reward if type(reward) in numbers else self._reward(reward, rewards.shape[1:])
+            if type(observation) is array_type and observation.dtype is dtype and observation.shape == shape:
+                target[...] = observation
             else:
-                for leaf, key in self._next:
-                    self.data.put(key, leaf.encode(observation), self._places[i])
+                for leaf, rows in self._next:
+                    rows[i] = leaf.read(observation, rows)
             if terminated or truncated:
-                arrays, at = self.data.arrays, self._places[i]
-                arrays[DONE][at], arrays[TERMINATED][at], arrays[TRUNCATED][at] = True, terminated, truncated
-
-    def _decoded_actions(self) -> Any:
-        values, first = self._actions(), self.translation.actions[0]
-        if not first.path:
-            return values[0].reshape(-1).tolist() if first.discrete else values[0] if self._batched else values
-        rows = [[value[i, ...] for value in values] for i in range(len(self.envs))] if self._batched else [values]
-        return [self.translation.action(row) for row in rows]
+                self._done[i], self._terminated[i], self._truncated[i] = True, bool(terminated), bool(truncated)
+        for following, current in self._kept:
+            following[...] = current
 
 
-class VectorDriver(_Raw):
-    """A `VectorEnv` in any autoreset mode.
+def _quick_reader(leaf: Leaf, rows: np.ndarray) -> Callable[[], Any] | None:
+    """For the commonest action spaces, a function that gives each env's action."""
+    space = leaf.space
+    if leaf.path or leaf.shifted:
+        return None
+    if isinstance(space, spaces.Discrete) and space.dtype == np.int64 and rows.ndim == 1 + leaf.one_hot:
+        return (lambda: rows.argmax(-1).tolist()) if leaf.one_hot else rows.tolist
+    if isinstance(space, spaces.Box) and space.shape and rows.shape[1:] == space.shape and rows.dtype.kind == "f":
+        return rows.copy
+    return None
 
-    Only `AsyncVectorEnv` and the disabled mode can be trusted to reset single envs on request. Others reset
-    by themselves: within the last step, or in a further step that is not stored (`resets_on_next_step`).
-    """
 
-    name = "gymnasium vector"
+class _Repeated:
+    """`frame_skip`, for an env that cannot skip frames itself."""
 
-    def __init__(self, env: VectorEnv, specs: EnvBase, translation: Translation) -> None:
-        super().__init__(specs, translation)
-        self.env = env
-        mode = AutoresetMode(env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP))
-        self.resets_on_request = mode is AutoresetMode.DISABLED or type(env) is AsyncVectorEnv
-        self.resets_on_next_step = mode is AutoresetMode.NEXT_STEP and not self.resets_on_request
-        self._same_step = mode is AutoresetMode.SAME_STEP
-        self._seed: int | list[int] | None = None
-        self._ended = np.zeros(env.num_envs, bool)
+    def __init__(self, env: Env, times: int) -> None:
+        self.env, self.reset, self.times = env, env.reset, times
 
-    def seed(self, seed: int, static: bool) -> int:
-        seeds = []
-        for _ in range(self.env.num_envs):
-            seeds.append(seed)
-            seed = seed if static else next_seed(seed)
-        # Other vector envs take one number, and count up from it: keep neighbouring seeds apart.
-        self._seed = seeds if type(self.env) is AsyncVectorEnv else next_seed(seeds[-1]) // 2
-        return seed
-
-    def start(self) -> None:
-        if self._seed is not None:
-            self.env.reset(seed=self._seed)  # type: ignore[arg-type]
-            self._seed = None
-        self._begin(self.env.reset()[0], self.at)
-
-    def reset(self, ended: Mask) -> None:
-        asked = ended & ~self._ended if self._same_step else ended
-        if self.resets_on_request and asked.any():
-            self._observation = self.env.reset(options={"reset_mask": asked.copy()})[0]
-        arrays, at = self.data.arrays, self.at
-        for leaf in self.translation.observations:
-            arrays[leaf.key][at][ended] = leaf.encode(self._observation)[ended]
-        for key in _FLAGS:
-            arrays[key][at][ended] = False
-        if IS_INIT in arrays:
-            arrays[IS_INIT][at][ended] = True
-
-    def step(self, active: Mask | None) -> None:
-        action = self.translation.action(self._actions())
-        self._observation, reward, terminated, truncated, info = self.env.step(action)
-        self._ended = np.logical_or(terminated, truncated)
-        for name, value in ((REWARD, reward), (TERMINATED, terminated), (TRUNCATED, truncated), (DONE, self._ended)):
-            self.data.put(name, np.asarray(value)[:, None], self.at)
-        for leaf, key in self._next:
-            self.data.put(key, leaf.encode(self._observation), self.at)
-            for i in self._ended.nonzero()[0] if self._same_step else ():
-                self.data.arrays[key][self.at][i] = leaf.encode(info["final_obs"][i])
+    def step(self, action: Any) -> tuple[Any, ...]:
+        total: Any = 0
+        for _ in range(self.times):
+            observation, reward, terminated, truncated, info = self.env.step(action)
+            if reward is not None:
+                total = total + reward
+            if terminated or truncated:
+                break
+        return observation, total, terminated, truncated, info

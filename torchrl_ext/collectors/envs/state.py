@@ -12,7 +12,7 @@ from torch.nn.parameter import is_lazy
 from torchrl.envs import EnvBase, SerialEnv, Transform, TransformedEnv
 
 from torchrl_ext._private import is_episode_buffer, serial_members
-from torchrl_ext.collectors.envs.choose import flatten
+from torchrl_ext.collectors.envs.known import flatten
 
 
 def save(env: Any) -> list[Any]:

@@ -1,163 +1,199 @@
-"""TorchRL's own transform objects, run once a step over a whole group of raw envs."""
+"""An env's own transform objects: runs of known ones are traced, and any other is called between them."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import reduce
+from itertools import groupby
+from operator import is_
 from typing import Any
 
 import numpy as np
-import torch
 import torchrl.envs as rl
-from tensordict import TensorDictBase
-from torch.nn.parameter import is_lazy
 
-from torchrl_ext._private import has_inverse, set_unchecked, transform_calls, unbound_copy
-from torchrl_ext.batch import DONE, DONE_NAMES, Key, to_numpy
-from torchrl_ext.collectors.envs.base import Driver, Mask
-from torchrl_ext.collectors.step import Step, leaves
+from torchrl_ext._private import PHASES, call_of, namespaces_of, skipped_step
+from torchrl_ext.batch import Key, as_key
+from torchrl_ext.collectors.envs.known import Added, flatten, is_known
+from torchrl_ext.collectors.envs.sources import NEXT, RESET, EnvSource, Form, Source, Values, to_tensors, to_values
+from torchrl_ext.collectors.step import leaves
+from torchrl_ext.collectors.tracing.tracer import Tracer
 
-# One object over a batch of envs gives what an object per env gives.
-PER_ENV = (
-    rl.ActionScaling,
-    rl.BinarizeReward,
-    rl.CatFrames,
-    rl.CatTensors,
-    rl.ClipTransform,
-    rl.DoubleToFloat,
-    rl.DTypeCastTransform,
-    rl.FlattenObservation,
-    rl.GrayScale,
-    rl.InitTracker,
-    rl.ObservationNorm,
-    rl.RenameTransform,
-    rl.RewardClipping,
-    rl.RewardScaling,
-    rl.RewardSum,
-    rl.SignTransform,
-    rl.StepCounter,
-    rl.TensorDictPrimer,
-    rl.ToTensorImage,
-    rl.UnsqueezeTransform,
-)
-# The exact types that the differential tests cover.
-TESTED = (*PER_ENV, rl.ActionDiscretizer, rl.PermuteTransform, rl.TimeMaxPool, rl.VecNormV2)
+_PARTIAL = ("_step",)
 
 
-def is_tested(transform: rl.Transform) -> bool:
-    return type(transform) in TESTED and not getattr(transform, "call_before_env_reset", False)
+class _Run:
+    """Neighbouring transforms in one phase. They change `values`; `context` is the step before, or the request."""
+
+    def __init__(self, transforms: Sequence[rl.Transform], phase: str, form: Form) -> None:
+        self.phase, self.form = phase, form
+        self.calls = [call for transform in transforms if (call := call_of(transform, phase))]
+        self.prefix = NEXT if phase == "step" else ()
+        self.names = ", ".join(getattr(vars(own).get("func"), "__name__", type(own).__name__) for own in transforms)
+
+    def __call__(self, context: Values, values: Values) -> Values:
+        form = self.form
+        given = to_tensors(context, copy=True)
+        before, data = form.nest(given), form.tensordict(values, self.prefix)
+        for call in self.calls:
+            data = call(before, data)
+        added = {key: value for key, value in leaves(before).items() if value is not given.get(key)}
+        context.update(to_values(added, len(form.shape)))
+        return form.values(data, self.prefix)
+
+    def note(self) -> str | None:
+        when = "resets" if self.phase in ("prepare", "reset") else "steps"
+        return f"{self.names} is no known transform, and runs eagerly in {when}"
 
 
-def is_per_env(transform: rl.Transform) -> bool:
-    """Whether the transform can serve a batch of envs: it counts dimensions from the end, and draws nothing."""
-    if type(transform) is rl.TensorDictPrimer:
-        values = transform.default_value
-        constant = isinstance(values, dict) and not any(map(callable, values.values()))
-        return constant and not transform.random and transform.expand_specs is not False
-    return type(transform) in PER_ENV and not getattr(transform, "allow_positive_dim", False)
+class _KnownRun(_Run):
+    """Only the keys that the transforms write pass through the tracer."""
+
+    def __init__(self, transforms: Sequence[rl.Transform], phase: str, form: Form, traces: bool) -> None:
+        super().__init__(transforms, phase, form)
+        self.tracer = Tracer(self._changes, transforms, enabled=traces)
+        self._arrays: list[Any] = []  # those of the last call, and their keys, shapes and dtypes
+        self._signature: list[Any] = []
+        self._dropped: list[Key] = []
+
+    def __call__(self, context: Values, values: Values) -> Values:
+        if self.phase == "reset" and (len(context) > 1 or RESET not in context):
+            return super().__call__(context, values)  # the first reset, or one whose request has further keys
+        given = context | values
+        # Most sources fill the same arrays in every call, which is quicker to see than that they are alike.
+        if len(given) != len(self._arrays) or not all(map(is_, given.values(), self._arrays)):
+            self._arrays = list(given.values())
+            signature = [(key, value.shape, value.dtype) for key, value in given.items()]
+            if signature != self._signature:
+                self._signature, self._context, self._values = signature, list(context), list(values)
+                self.tracer.restart()
+        changes = self.tracer.run(given)
+        if changes is None:
+            changes = to_values(self.tracer.call(to_tensors(given, copy=False)), len(self.form.shape))
+        for key in self._dropped:
+            del values[key]
+        values.update(changes)
+        return values
+
+    def _changes(self, given: Values) -> Values:
+        before = self.form.nest({key: given[key] for key in self._context})
+        data = self.form.nest({key: given[key] for key in self._values}, self.prefix)
+        for call in self.calls:
+            data = call(before, data)
+        result = leaves(data, self.prefix)
+        self._dropped = [key for key in self._values if key not in result]
+        return {key: value for key, value in result.items() if value is not given.get(key) or key not in self._values}
+
+    def note(self) -> str | None:
+        if self.tracer.reason:
+            return f"eager in the {self.phase} of {self.names}: {self.tracer.reason}"
+        return "traced" if self.tracer.traced else None
 
 
-class TransformedDriver(Driver):
-    """What `TransformedEnv` does around a step and a reset, without the checks that `Step` makes anyway."""
+class _LivesRun(_Run):
+    """The step of an `EndOfLifeTransform` over one Atari env, without its search for the emulator."""
 
-    def __init__(self, inner: Driver, transforms: Sequence[rl.Transform], specs: rl.EnvBase) -> None:
-        self.inner, self.specs, self.resets_on_next_step = inner, specs, inner.resets_on_next_step
-        self.name = f"{inner.name} under {len(transforms)} transforms"
-        inverses, self._steps, self._resets = zip(*map(transform_calls, transforms))
-        self._inverses = [inverse for inverse, own in zip(inverses, transforms) if has_inverse(own)][::-1]
-        self._raw = Step(inner.specs)
-        self._observed = [key for key in self._raw.observed if key[-1] not in DONE_NAMES]
-        self._raw_next = [(key, ("next", *key)) for key in (*self._observed, ("reward",))]
-        # None of these transforms writes into a flag, so one tensor serves for all that are False.
-        self._no = torch.zeros(*specs.batch_size, 1, dtype=torch.bool)
-        self._flags: dict[Key, Any] = {(name,): self._no for name in DONE_NAMES}
-        self._not_init: dict[Key, Any] = {
-            (own.init_key,): self._no for own in transforms if type(own) is rl.InitTracker
-        }
+    def __init__(self, transforms: Sequence[rl.Transform], phase: str, form: Form) -> None:
+        super().__init__(transforms, phase, form)
+        (own,) = transforms
+        self._root, self._path = own.parent.base_env.unwrapped, own.eol_attribute[1:]
+        self._lives, self._done, self._ended = (as_key(key) for key in (own.lives_key, own.done_key, own.eol_key))
 
-    def attach(self, step: Step, beat: Callable[[], None] | None, member: int | None = None) -> None:
-        super().attach(step, beat, member)
-        self.inner.attach(self._raw, beat)
-        self._inputs = list(dict.fromkeys([*step.observed, *step.state]))
-        self._cleared: set[Key] = set()  # flags that are False in the step already
-        self._current: TensorDictBase | None = None
+    @staticmethod
+    def serves(transform: rl.Transform) -> bool:
+        if type(transform) is not rl.EndOfLifeTransform or transform.eol_attribute[0] != "unwrapped":
+            return False
+        base = transform.parent.base_env
+        return isinstance(base, rl.GymWrapper) and not base.batch_size
+
+    def __call__(self, context: Values, values: Values) -> Values:
+        lives = reduce(getattr, self._path, self._root)
+        lives = np.asarray(lives() if callable(lives) else lives)
+        values[NEXT + self._ended] = values[NEXT + self._done] | (context[self._lives] > lives)
+        values[NEXT + self._lives] = lives
+        return values
+
+    def note(self) -> str | None:
+        return None
+
+
+class Transformed(Source):
+    """What a `TransformedEnv` does around its base's step and reset. The collector's own transforms join the env's."""
+
+    def __init__(self, env: rl.TransformedEnv, make_base: Callable[[rl.EnvBase], Source], traces: bool) -> None:
+        self.env, self.form, self.traces = env, Form(env), traces
+        joined = type(env.transform) is Added and type(env.base_env) is rl.TransformedEnv
+        self._layers = [env.base_env, env] if joined else [env]
+        self.base = make_base(self._layers[0].base_env)
+        self.parts, self.resets_on_next_step = [self.base], self.base.resets_on_next_step
+        self._plan: list[Any] = []
+        self.refresh()
+
+    def refresh(self) -> None:
+        super().refresh()
+        transforms = [own for layer in self._layers for own in flatten(layer.transform)]
+        if not isinstance(self.base, EnvSource):  # the driver finds the final observations itself
+            transforms = [own for own in transforms if type(own) is not rl.VecGymEnvTransform]
+        plan = [[(own, _kind(own, phase)) for own in transforms if call_of(own, phase)] for phase in PHASES]
+        if plan != self._plan:
+            self._plan, self.name = plan, f"{self.base.name} under {len(transforms)} transforms"
+            self._inverses, self._steps, self._preparations, self._resets = runs = list(map(self._runs, PHASES, plan))
+            self._all = [run for own in runs for run in own]
+            self._tracers = [run.tracer for run in self._all if isinstance(run, _KnownRun)]
+            self._attributes = [table for own in filter(is_known, transforms) for table in namespaces_of(own)]
+        self._refresh_tracers()
+
+    def _refresh_tracers(self) -> None:
+        self._attributes_before = [table.copy() for table in self._attributes]
+        for tracer in self._tracers:
+            tracer.refresh()
+
+    def _through(self, runs: Sequence[_Run], context: Values, values: Values) -> Values:
+        for run in runs:
+            values = run(context, values)
+            if type(run) is _Run and self._attributes_changed():  # as a curriculum changes a step limit
+                self._refresh_tracers()
+        return values
+
+    def _attributes_changed(self) -> bool:
+        try:
+            return self._attributes != self._attributes_before
+        except (RuntimeError, ValueError):  # two arrays were compared
+            return True
+
+    def _runs(self, phase: str, plan: list[tuple[rl.Transform, Any]]) -> list[_Run]:
+        runs: list[_Run] = []
+        for kind, members in groupby(plan[::-1] if phase in ("inverse", "prepare") else plan, lambda own: own[1]):
+            transforms = [transform for transform, _ in members]
+            if kind is _KnownRun:
+                runs.append(_KnownRun(transforms, phase, self.form, self.traces))
+            else:
+                runs += [kind([transform], phase, self.form) for transform in transforms]
+        return runs
 
     def seed(self, seed: int, static: bool) -> int:
-        return self.inner.seed(seed, static)
+        for tracer in self._tracers:
+            tracer.restart()
+        return super().seed(seed, static)
 
-    def start(self) -> None:
-        self.inner.start()
-        self.data.write(self._after_reset({}), at=self.at)
+    def step(self, current: Values, preset: Values) -> Values:
+        base, current = self.base, current.copy()
+        if self._inverses:
+            current = self._through(self._inverses, {}, current)
+        if _PARTIAL in current and not current[_PARTIAL].all():  # a transform has asked to leave envs out
+            if not current[_PARTIAL].any():
+                return preset | self.form.values(skipped_step(self.env, self.form.tensordict(current)), NEXT)
+            base = EnvSource(self._layers[0].base_env, "")
+        return self._through(self._steps, current, base.step(current, preset))
 
-    def reset(self, ended: Mask) -> None:
-        self.inner.reset(ended)
-        fresh = self._after_reset({("_reset",): torch.from_numpy(ended.reshape(self._no.shape).copy())})
-        if len(ended) == 1:
-            self.data.write(fresh, at=self.at)
-            return
-        arrays, places = self.data.arrays, ended.nonzero()[0].tolist()
-        for key, value in leaves(fresh).items():
-            target, dtype = arrays[key][self.at], self.data.dtypes[key]
-            source = None if value is self._no else to_numpy(value if value.dtype is dtype else value.to(dtype))
-            for i in places:
-                target[i] = False if source is None else source[i]
+    def reset(self, request: Values) -> Values:
+        request = self._through(self._preparations, {}, request.copy())
+        return self._through(self._resets, request, self.base.reset(request))
 
-    def _after_reset(self, request: dict[Key, Any]) -> TensorDictBase:
-        raw, self._current = self._raw, None
-        asked, fresh = raw.tensordict(request), raw.tensordict({**raw.copies(self._observed), **self._flags})
-        for after_reset in self._resets:
-            fresh = after_reset(asked, fresh)
-        return fresh
-
-    def step(self, active: Mask | None) -> None:
-        data, raw, at, current = self.data, self._raw, self.at, self._current
-        if current is None:
-            current = data.tensordict(data.copies(self._inputs, at), at)
-        values = {**self._flags, **self._not_init}
-        for key in data.outputs:
-            if key[0] == "next":
-                values[key[1:]] = data.get(key, at)
-            elif key in data.state or (self._inverses and key in data.actions):
-                set_unchecked(current, key, data.get(key, at))
-        for inverse in self._inverses:
-            current = inverse(current)
-        for key in raw.actions:
-            if self._inverses:
-                raw.set(key, current.get(key))
-            else:
-                raw.arrays[key].flat[:] = data.arrays[key][at]
-
-        self.inner.step(None)
-        for key, stored in self._raw_next:
-            values[key] = raw.get(stored)
-        if b"\1" in raw.arrays[DONE].tobytes():
-            values.update({key: raw.get(("next", *key)) for key in self._flags})
-        following = raw.tensordict(values)
-        for after_step in self._steps:
-            following = after_step(current, following)
-
-        for key, value in leaves(following, ("next",)).items():
-            if value is not self._no:
-                self._cleared.discard(key)
-            elif key in self._cleared:
-                continue
-            else:
-                self._cleared.add(key)
-            data.set(key, value, at)
-        self._current = following
+    def notes(self) -> list[str]:
+        return list(dict.fromkeys([*super().notes(), *filter(None, (run.note() for run in self._all))]))
 
 
-def same_settings(a: Any, b: Any) -> bool:
-    """Whether two transforms, or two of their attributes, are configured alike. When in doubt, they are not."""
-    if type(a) is not type(b):
-        return False
-    if a is b or is_lazy(a):
-        return True
-    if isinstance(a, rl.Transform):
-        return same_settings(vars(unbound_copy(a)), vars(unbound_copy(b)))
-    if isinstance(a, dict):
-        return a.keys() == b.keys() and all(same_settings(a[key], b[key]) for key in a)
-    if isinstance(a, (list, tuple)):
-        return len(a) == len(b) and all(map(same_settings, a, b))
-    if isinstance(a, (torch.Tensor, np.ndarray)):
-        return a.shape == b.shape and bool((a == b).all())
-    return (a == b) is True
+def _kind(transform: rl.Transform, phase: str) -> type[_Run]:
+    if is_known(transform):
+        return _KnownRun
+    return _LivesRun if phase == "step" and _LivesRun.serves(transform) else _Run

@@ -21,7 +21,7 @@ from torchrl_ext.batch import EPISODE_STEP, TRAJ_IDS
 from torchrl_ext.collectors.envs import state as env_state
 from torchrl_ext.collectors.envs.base import Driver
 from torchrl_ext.collectors.envs.choose import is_env, make_driver
-from torchrl_ext.collectors.envs.transformed import same_settings
+from torchrl_ext.collectors.envs.known import same_settings
 from torchrl_ext.collectors.policies.base import NoPolicy, Policy, device_of
 from torchrl_ext.collectors.policies.eager import EagerPolicy
 from torchrl_ext.collectors.policies.traced import TracedPolicy

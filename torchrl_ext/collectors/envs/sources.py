@@ -1,0 +1,261 @@
+"""Envs as functions from arrays to arrays, which stack up as TorchRL's envs do."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from copy import deepcopy
+from typing import Any
+
+import numpy as np
+import torch
+from tensordict import TensorDict, TensorDictBase
+from torchrl.envs import EnvBase
+
+from torchrl_ext._private import reset_as_base, step_as_base
+from torchrl_ext.batch import DONE, DONE_NAMES, Key, nest, to_torch
+from torchrl_ext.collectors.envs.base import Beat, Driver, Mask
+from torchrl_ext.collectors.protocol.record import to_leaf
+from torchrl_ext.collectors.step import Step, leaves, to_objects
+
+# Arrays that their maker may overwrite in its next call. bfloat16, which numpy lacks, stays a tensor.
+Values = dict[Key, Any]
+NEXT, RESET = ("next",), ("_reset",)
+
+
+class Source(ABC):
+    """What `EnvBase._step` and `_reset` do. The caller may change the dicts that it gets, but not their arrays."""
+
+    name: str
+    resets_on_next_step = False
+    parts: Sequence[Source] = ()  # the sources that it calls
+
+    @abstractmethod
+    def step(self, current: Values, preset: Values) -> Values:
+        """The keys under "next", with that prefix. `preset` has those that the policy wrote."""
+
+    @abstractmethod
+    def reset(self, request: Values) -> Values:
+        """The first observation of the envs that `request[RESET]` names. Without that key, all start anew."""
+
+    def seed(self, seed: int, static: bool) -> int:
+        for part in self.parts:
+            seed = part.seed(seed, static)
+        return seed
+
+    def attach(self, beat: Beat) -> None:
+        for part in self.parts:
+            part.attach(beat)
+
+    def refresh(self) -> None:
+        for part in self.parts:
+            part.refresh()
+
+    def notes(self) -> list[str]:
+        """What is traced, and what is on a slow path and why."""
+        return list(dict.fromkeys(note for part in self.parts for note in part.notes()))
+
+
+def to_tensors(values: Values, copy: bool) -> Values:
+    tensors = {}
+    for key, value in values.items():
+        if type(value) is not np.ndarray:
+            tensors[key] = value.clone() if copy else value
+        elif value.dtype == object:
+            tensors[key] = to_leaf(deepcopy(value), None)
+        else:
+            tensors[key] = torch.from_numpy(value.copy() if copy else value)
+    return tensors
+
+
+def to_values(tensors: Any, ndim: int) -> Values:
+    values: Values = {}
+    for key, value in tensors.items():
+        if not isinstance(value, torch.Tensor):
+            values[key] = to_objects(value, ndim)
+        else:
+            values[key] = value if value.dtype is torch.bfloat16 else value.numpy(force=True)
+    return values
+
+
+class Form:
+    """Turns values into an env's tensordicts, and back."""
+
+    def __init__(self, env: EnvBase) -> None:
+        self.shape, self.device = env.batch_size, env.device
+
+    def nest(self, tensors: Values, prefix: Key = ()) -> TensorDict:
+        unprefixed = {key[1:]: value for key, value in tensors.items()} if prefix else tensors
+        return nest(unprefixed, self.shape, timed=False, device=self.device)
+
+    def tensordict(self, values: Values, prefix: Key = ()) -> TensorDict:
+        """Copies, which the code that gets them may keep or change."""
+        return self.nest(to_tensors(values, copy=True), prefix)
+
+    def values(self, data: TensorDictBase, prefix: Key = ()) -> Values:
+        return to_values(leaves(data, prefix), len(self.shape))
+
+
+def views(step: Step, keys: Sequence[Key], at: Any = ...) -> Values:
+    arrays = {key: step.arrays[key][at] for key in keys}
+    return {
+        key: to_torch(own, torch.bfloat16) if step.dtypes[key] is torch.bfloat16 else own for key, own in arrays.items()
+    }
+
+
+class EnvSource(Source):
+    """Any TorchRL env, called as the base of a `TransformedEnv` is."""
+
+    name = "torchrl"
+
+    def __init__(self, env: EnvBase, why: str) -> None:
+        self.env, self.why, self.form = env, why, Form(env)
+
+    def step(self, current: Values, preset: Values) -> Values:
+        return preset | self.form.values(step_as_base(self.env, self.form.tensordict(current | preset)), NEXT)
+
+    def reset(self, request: Values) -> Values:
+        return self.form.values(reset_as_base(self.env, self.form.tensordict(request) if request else None))
+
+    def seed(self, seed: int, static: bool) -> int:
+        return self.env.set_seed(seed, static_seed=static)
+
+    def notes(self) -> list[str]:
+        return [self.why]
+
+
+class _Buffered(Source):
+    """Keeps its results in arrays with the keys of `specs`. After a reset of some envs, the others' rows stay."""
+
+    def __init__(self, specs: EnvBase) -> None:
+        self.data = data = Step(specs)
+        self._fresh = views(data, data.observed)
+        self._following = views(data, [key for key in data.arrays if key[0] == "next"])
+
+
+class DriverSource(_Buffered):
+    """Gymnasium envs. With `shows_current`, a reset gives the others' latest observations, as a vector env's does."""
+
+    def __init__(self, driver: Driver, shows_current: bool) -> None:
+        super().__init__(driver.specs)
+        self.driver, self.name, self.resets_on_next_step = driver, driver.name, driver.resets_on_next_step
+        self._shown = [key for key in self._fresh if shows_current and key[0] not in DONE_NAMES]
+        self._flags = [self._following[("next", name)] for name in DONE_NAMES]
+
+    def attach(self, beat: Beat) -> None:
+        self.driver.attach(self.data, beat)
+
+    def seed(self, seed: int, static: bool) -> int:
+        return self.driver.seed(seed, static)
+
+    def step(self, current: Values, preset: Values) -> Values:
+        data = self.data
+        for key in data.actions:
+            action, target = current[key], data.arrays[key]
+            if action.dtype is target.dtype and action.shape == target.shape and target.dtype != object:
+                target[...] = action
+                continue
+            if (
+                type(action) is np.ndarray
+                and action.dtype != target.dtype
+                and action.dtype.kind == target.dtype.kind == "f"
+            ):
+                data.add(key, torch.from_numpy(action).dtype, target.shape[len(data.shape) :])  # passed on as it is
+            data.set(key, action)
+        if b"\1" in self._following[DONE].tobytes():  # a transform has overruled an episode's end
+            for flags in self._flags:
+                flags.fill(False)
+        self.driver.step(None)
+        return preset | self._following
+
+    def reset(self, request: Values) -> Values:
+        if RESET in request:
+            for key in self._shown:
+                self._fresh[key][...] = self._following[("next", *key)]
+            self.driver.reset(request[RESET].reshape(-1))
+        else:
+            self.driver.start()
+        return self._fresh.copy()
+
+
+class Stack(_Buffered):
+    """The members of a `SerialEnv`."""
+
+    def __init__(self, parts: Sequence[Source], specs: EnvBase) -> None:
+        super().__init__(specs)
+        self.parts, self.name = parts, f"{len(parts)} x {parts[0].name}"
+
+    def step(self, current: Values, preset: Values) -> Values:
+        for i, part in enumerate(self.parts):
+            self._store(part.step(_row(current, i), _row(preset, i)), self._following, i)
+        return preset | self._following
+
+    def reset(self, request: Values) -> Values:
+        for i, part in enumerate(self.parts):
+            if RESET not in request or request[RESET][i].any():
+                self._store(part.reset(_row(request, i)), self._fresh, i)
+        return self._fresh.copy()
+
+    def _store(self, values: Values, wanted: Values, i: int) -> None:
+        self.data.update({key: value for key, value in values.items() if key in wanted}, (i, ...))
+
+
+def _row(values: Values, i: int) -> Values:
+    return {key: value[i, ...] for key, value in values.items()}
+
+
+class SourceDriver(Driver):
+    """Moves a source's values into the step."""
+
+    def __init__(self, source: Source, specs: EnvBase, draw: Callable[[], TensorDictBase]) -> None:
+        self.source, self.specs, self.name, self._draw = source, specs, source.name, draw
+        self.resets_on_next_step = source.resets_on_next_step
+        self._ended = np.zeros((*specs.batch_size, 1), bool)
+
+    def attach(self, step: Step, beat: Beat, member: int | None = None) -> None:
+        super().attach(step, beat, member)
+        self.source.attach(beat)
+        self._moves = -1
+
+    def seed(self, seed: int, static: bool) -> int:
+        return self.source.seed(seed, static)
+
+    def start(self) -> None:
+        self.data.update(self.source.reset({}), self.at)
+        self._moves = -1
+
+    def reset(self, ended: Mask) -> None:
+        data, at = self.data, self.at
+        self._ended.reshape(-1)[:] = ended
+        fresh = self.source.reset({RESET: self._ended})
+        if len(ended) == 1:
+            data.update(fresh, at)
+            return
+        places = list(zip(*self._ended[..., 0].nonzero()))
+        for key, value in fresh.items():
+            if key not in data.arrays:
+                data.set(key, value, at)  # which ignores or refuses it
+                continue
+            target = data.arrays[key][at]
+            if value.dtype is not target.dtype or value.shape != target.shape or value.dtype == object:
+                value = data.converted(key, value, at)
+            for place in places:
+                target[place] = value[place]
+
+    def step(self, active: Mask | None) -> None:
+        data = self.data
+        if self._moves != data.moves:
+            self._moves = data.moves
+            self._current = views(data, [key for key in data.arrays if key[0] not in ("next", "collector")], self.at)
+            self._preset = views(data, [key for key in data.outputs if key[0] == "next"], self.at)
+        data.update(self.source.step(self._current, self._preset), self.at)
+
+    def refresh(self) -> None:
+        self.source.refresh()
+
+    def describe(self) -> str:
+        notes = self.source.notes()
+        return f"{self.source.name} ({'; '.join(notes)})" if notes else self.source.name
+
+    def random_actions(self) -> dict[Key, Any]:
+        return leaves(self._draw())
