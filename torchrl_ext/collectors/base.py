@@ -154,6 +154,12 @@ class CollectorBase(WorkerAccess, BaseCollector):
             raise ValueError(f"spares needs one env a worker, but the envs have batch sizes {shapes}")
         if not plan.format.stacked and not plan.feed and len({hello.env_layout for hello in hellos}) > 1:
             raise ValueError("cat_results, split_trajs and trajs_per_batch need envs with the same keys and shapes")
+        seeds = [seed for handle in self._pool.handles if handle.hello for seed in handle.hello.fixed_seeds]
+        if len(set(seeds)) < len(seeds):
+            raise ValueError(
+                "workers would play the same episodes: an EnvPool keeps the seeds that it was made with, one an env, "
+                "counting up; give worker i a factory with envpool.make(..., seed=i * num_envs)"
+            )
         resets_on_next_step = any(hello.resets_on_next_step for hello in hellos)
         uneven = resets_on_next_step or len({hello.length for hello in hellos}) > 1
         if uneven and plan.feed and plan.feed.keeps_rows:

@@ -90,6 +90,7 @@ class Hello:
     device: torch.device | None  # the envs'
     env_layout: Layout
     weight_shapes: Mapping[str, tuple[int, ...] | None]
+    fixed_seeds: frozenset[Any]  # of envs that cannot be seeded again, each with its task
 
 
 @dataclass(frozen=True)

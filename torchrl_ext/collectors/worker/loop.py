@@ -94,6 +94,7 @@ class Worker:
             driver.specs.device,
             handler.env_layout,
             shapes,
+            driver.fixed_seeds,
         )
         self._describe()
         self.control.enter(c.IDLE)
