@@ -40,6 +40,13 @@ class Subclass(GymWrapper):
     pass
 
 
+class Forgetful(VectorWrapper):
+    def step(self, action):
+        *results, info = self.env.step(action)
+        info.pop("final_info", None)
+        return *results, info
+
+
 def wrapper(**keywords):
     return GymWrapper(Informative(**keywords), categorical_action_encoding=True)
 
@@ -136,6 +143,7 @@ def test_the_policy_sees_a_mask_from_the_first_reset_on(make, envs):
         (rl.PendulumEnv, ["success"], 0, "PendulumEnv"),
         (Informative, ["observation"], 0, "already"),
         (Informative, {"moved": 0}, 1, "moved.*default"),
+        (lambda: Forgetful(vector(SyncVectorEnv, AutoresetMode.SAME_STEP)), ["t"], 3, "final_info"),
     ],
 )
 def test_errors(make, keys, steps, message):

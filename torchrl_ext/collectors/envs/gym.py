@@ -83,7 +83,7 @@ class RawDriver(Driver):
         try:
             return fitted(REWARD, value, shape, self._rewards.dtype)
         except ValueError as error:
-            raise ValueError(f"{error}; an env with several rewards declares them as its `reward_space`") from None
+            raise ValueError(f"{error}; give the outermost wrapper a `reward_space` for its rewards") from None
 
 
 class GymDriver(RawDriver):

@@ -124,7 +124,9 @@ class VectorDriver(RawDriver):
         if "final_obs" in info:
             for leaf, rows in self._next:
                 rows[i] = leaf.read(info["final_obs"], rows)
-            self.latest[i].info = info.get("final_info", info)
+            if self.latest[i].wanted and "final_info" not in info:
+                raise ValueError("the VectorEnv gives no 'final_info' for info_keys; use its NEXT_STEP autoreset mode")
+            self.latest[i].info = info.get("final_info")
 
 
 def _autoreset_mode(env: VectorEnv) -> AutoresetMode:
