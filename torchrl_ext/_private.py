@@ -240,9 +240,12 @@ def serial_members(env: SerialEnv) -> list[EnvBase]:
 
 def step_includes_reset(env: EnvBase, transforms: Sequence[Transform]) -> bool:
     """Whether `step_and_maybe_reset` does more than `step`, `step_mdp` and `maybe_reset` in a row."""
+    core = env
+    while isinstance(core, rl.TransformedEnv):
+        core = core.base_env
     return (
         env.__dict__.get("_torchrl_native_autoreset", False)
-        or (not transforms and env._post_step_mdp_hooks is not None and not hasattr(env, "base_env"))
+        or core._post_step_mdp_hooks is not None
         or any(type(t)._post_step_mdp_hooks is not Transform._post_step_mdp_hooks for t in transforms)
     )
 

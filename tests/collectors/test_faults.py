@@ -187,9 +187,11 @@ def test_data_that_changes_shape_or_kind_is_an_error(cls):
     class Integers(Count):
         observation_space = gym.spaces.Box(0, 99, (4,), np.int64)
 
-    assert "('observation',): expected int64, got float32" in failure(Integers)
+    assert "'observation'): expected int64, got float32" in failure(
+        lambda: Changing(Integers(), lambda observation: observation / 2)
+    )
     halves = TensorDictModule(lambda observation: observation[0] / 2, ["observation"], ["action"])
-    assert "('action',): expected torch.int64, got torch.float32" in failure(Count, [policy(), halves])
+    assert "('action',): expected int64, got float32" in failure(Count, [policy(), halves])
     silent = TensorDictModule(lambda observation: observation, ["observation"], ["other"])
     assert "needs the action ('action',)" in failure(Count, [policy(), silent])
     assert "wrap it in TensorDictModule" in failure(Count, torch.nn.Linear(4, 3))

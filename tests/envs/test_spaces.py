@@ -222,6 +222,18 @@ def test_a_mask_over_all_choices_takes_one_index():
     assert batch["action"].tolist() == [3 * action[0] + action[1] for _, action, _ in log[0]]
 
 
+def test_a_custom_space_with_a_shape_is_a_tensor():
+    class Simplex(spaces.Space):
+        def sample(self, *_, **__):
+            return self.np_random.dirichlet([1, 1])
+
+        def contains(self, value):
+            return bool(np.isclose(np.sum(value), 1))
+
+    batch, _ = collect(lambda: Logged(Simplex((2,), np.float64), Simplex((2,), np.float64), []), 4)
+    assert batch["observation"].shape == batch["action"].shape == (4, 2)
+
+
 def test_an_observation_with_a_reserved_name_is_refused():
     with pytest.raises(WorkerError, match="'action'"):
         collect(partial(Sampled, spaces.Dict(action=BOX)), 1)

@@ -378,6 +378,25 @@ def test_the_members_of_the_callers_serial_env_keep_their_own_transforms(soon):
     assert_like_stock(partial(SerialEnv, 2, one), edit)
 
 
+def test_traced_copies_of_an_env_share_its_statistics(soon):
+    env = TransformedEnv(GymEnv("Pendulum-v1"), rl.VecNormV2(decay=1.0, **OBS))
+    with MultiSyncCollector([env] * 2, frames_per_batch=320, envs_per_worker=2, backend="inline") as collector:
+        collector.next()
+        assert "2 x gymnasium under 1 transforms (traced)" in repr(collector)
+    assert env.state_dict()["_extra_state"]["count.-|-.observation"] == 320 + 4  # steps and resets
+
+
+def test_statistics_that_are_kept_in_the_steps(soon):
+    def make():
+        return TransformedEnv(GymWrapper(Sampled()), rl.VecNormV2(stateful=False, **OBS))
+
+    batch, _ = collect(make, 20)
+    env = make()
+    env.set_seed(3)
+    expected = env.rollout(20, break_when_any_done=False)
+    torch.testing.assert_close(batch["next", "observation"], expected["next", "observation"], atol=1e-2, rtol=1e-2)
+
+
 def test_a_seed_repeats_a_run_across_the_switch_to_a_trace(soon):
     def make():
         return TransformedEnv(GymWrapper(Sampled()), Compose(rl.ObservationNorm(0.3, 0.7, **OBS), rl.RewardSum()))

@@ -55,6 +55,8 @@ def make_driver(envs: Sequence[Any], policy: Any, settings: Settings) -> Driver:
 
 
 class _Chooser:
+    """Takes envs apart from the outside in, and puts drivers and sources together in their place."""
+
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         # Gymnasium is optional, and an env that uses it has imported it.
@@ -158,20 +160,14 @@ class _Chooser:
         """Envs whose transforms are alike, under one copy of those."""
         chains, cores = zip(*map(self._peel, envs))
         raws = self._alike(cores)
-        if (
-            not raws
-            or not all(map(is_per_env, chains[0]))
-            or any(map(self._is_callers, envs))
-            or any(map(_obstacle, envs))
-        ):
+        if not raws or not all(map(is_per_env, chains[0])) or any(map(self._is_callers, envs)):
             return None
-        if not all(same_settings(chains[0], chain) for chain in chains[1:]):
+        if not all(same_settings(chains[0], chain) for chain in chains[1:]) or _obstacle(envs[0]):
             return None
         base = SpecsOnly.like(cores[0], (len(envs),))
         source = DriverSource(self.gym.driver(raws, base, {}, self.settings), shows_current=False)
-        return Transformed(
-            TransformedEnv(base, Added(*map(unbound_copy, chains[0]))), lambda _: source, self.settings.traces
-        )
+        copies = Added(*map(unbound_copy, chains[0]))
+        return Transformed(TransformedEnv(base, copies), lambda _: source, self.settings.traces)
 
     def _peel(self, env: EnvBase) -> tuple[list[Transform], EnvBase]:
         transforms, core = peel(env)

@@ -12,7 +12,7 @@ from gymnasium.vector import AutoresetMode
 from torchrl.envs import EnvBase
 
 from torchrl_ext._private import next_seed
-from torchrl_ext.batch import DONE, DONE_NAMES, IS_INIT, REWARD, TERMINATED, TRUNCATED, Key
+from torchrl_ext.batch import DONE, DONE_NAMES, IS_INIT, REWARD, TERMINATED, TRUNCATED, Key, as_key
 from torchrl_ext.collectors.envs.base import Beat, Driver, Mask
 from torchrl_ext.collectors.envs.spaces import Leaf
 from torchrl_ext.collectors.envs.unwrap import Raw
@@ -37,6 +37,7 @@ class RawDriver(Driver):
         self.latest = [own for raw in raws for own in raw.latest]
         # GymWrapper gives a vector env one seed, and resets it once more when all its envs have just reset themselves.
         self._as_wrapper = self.raw.is_vector and self.raw.wrapper is not None
+        self._action_specs = [(as_key(key), spec) for key, spec in specs.full_action_spec.items(True, True)]
         self._seeds: Sequence[int] = ()  # those that have not reached the envs yet
         self._moves = -1
 
@@ -48,7 +49,7 @@ class RawDriver(Driver):
         """Look the arrays up once, and not in every step."""
         rows, leaves, self._moves = self.rows, self.raw.observations.leaves, self.data.moves
         self._now = [(leaf, rows(leaf.key)) for leaf in leaves]
-        self._next = [(leaf, rows(("next", *leaf.key))) for leaf in leaves]
+        self._next = [(leaf, rows(leaf.key)) for leaf in map(Leaf.under_next, leaves)]
         self._actions = [(leaf, rows(leaf.key)) for leaf in self.raw.actions.leaves]
         self._rewards = rows(REWARD)
         self._done, self._terminated, self._truncated = (rows(key)[:, 0] for key in (DONE, TERMINATED, TRUNCATED))
@@ -69,6 +70,10 @@ class RawDriver(Driver):
     @abstractmethod
     def apply_seeds(self) -> None:
         """A reset of its own, as in `GymWrapper.set_seed`, so that a seed gives the same episodes."""
+
+    def random_actions(self) -> dict[Key, Any]:
+        """The draws of `rand_action`, in a third of its time."""
+        return {key: spec.rand() for key, spec in self._action_specs}
 
     def _begin(self, i: int, observation: Any, info: Any) -> None:
         self.latest[i].info = info

@@ -97,7 +97,9 @@ class InfoKeysDriver(InfoDriver):
         try:
             super()._store(prefix, envs)
         except (TypeError, ValueError) as error:
-            raise type(error)(f"{error}; {_REMEDY} of the right dtype and shape, or name a dict's entry by a tuple") from None
+            raise type(error)(
+                f"{error}; {_REMEDY} of the right dtype and shape, or name a dict's entry by a tuple"
+            ) from None
 
     def _look(self, stepped: bool) -> None:
         """Until the first step is stored, a key can still get the form of its values."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
-from copy import deepcopy
+from copy import copy, deepcopy
 from typing import Any
 
 import numpy as np
@@ -47,6 +47,11 @@ class Leaf:
             self.sizes, self.start = np.ravel(_sizes(self.array)), np.ravel(self.array.start).astype(np.int64)
         self.shifted = bool(self.start.any())
         self.one_hot = self.raveled = False  # how `adopt` found the choices to be encoded
+
+    def under_next(self) -> Leaf:
+        leaf = copy(self)
+        leaf.key = ("next", *self.key)
+        return leaf
 
     def spec(self) -> TensorSpec:
         space = self.array
