@@ -50,7 +50,17 @@ def is_users(frame: FrameType) -> bool:
 
 def _is_users_module(name: str) -> bool:
     package = name.partition(".")[0]
-    return package not in _TRUSTED and package not in sys.stdlib_module_names
+    generated = package.startswith("namedtuple_")  # the constructor of a named tuple
+    return package not in _TRUSTED and package not in sys.stdlib_module_names and not generated
+
+
+def _within_import(frame: FrameType | None) -> bool:
+    """Torch imports some of its parts during a process's first recording, which runs other packages' import hooks."""
+    while frame and frame.f_code.co_name != "record":
+        if frame.f_globals.get("__name__") == "importlib._bootstrap":
+            return True
+        frame = frame.f_back
+    return False
 
 
 def name_of(frame: FrameType | None) -> str:
@@ -86,7 +96,8 @@ class Reads:
     def observe(self) -> Iterator[None]:
         def on_call(frame: FrameType, *_: Any) -> None:
             if is_users(frame):
-                self._calls.append((name_of(frame), frame.f_code, frame.f_globals, dict(frame.f_locals)))
+                if not _within_import(frame):
+                    self._calls.append((name_of(frame), frame.f_code, frame.f_globals, dict(frame.f_locals)))
             elif not frame.f_globals.get("__name__", "").startswith("torchrl_ext."):
                 self._trusted_code.add(frame.f_code)
 
