@@ -342,7 +342,8 @@ def assert_like_stock(make, between=lambda env, index: None):
 
 
 @pytest.mark.parametrize("make", [atari, cheetah])
-def test_the_envs_of_torchrls_ppo_recipes(make, soon):
+def test_the_envs_of_torchrls_ppo_recipes(make, soon, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)  # MuJoCo writes a log
     batch, described = assert_like_stock(make)
     assert "traced" in described and batch["next", "done"].any()
     assert make is cheetah or (batch["next", "end-of-life"] & ~batch["next", "done"]).any()

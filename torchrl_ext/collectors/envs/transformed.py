@@ -53,7 +53,11 @@ class _KnownRun(_Run):
         self.tracer = Tracer(self._changes, transforms, enabled=traces)
         self._arrays: list[Any] = []  # those of the last call, and their keys, shapes and dtypes
         self._signature: list[Any] = []
-        self._dropped: list[Key] = []
+        self._tensors: Values | None = None  # views of those arrays
+        self._has_objects = False  # which have no such views
+        self._context: list[Key] = []
+        self._values: list[Key] = []
+        self._dropped: list[Key] = []  # keys of `_values` that the transforms remove
 
     def __call__(self, context: Values, values: Values) -> Values:
         if self.phase == "reset" and (len(context) > 1 or RESET not in context):
@@ -61,14 +65,17 @@ class _KnownRun(_Run):
         given = context | values
         # Most sources fill the same arrays in every call, which is quicker to see than that they are alike.
         if len(given) != len(self._arrays) or not all(map(is_, given.values(), self._arrays)):
-            self._arrays = list(given.values())
+            self._arrays, self._tensors = list(given.values()), None
             signature = [(key, value.shape, value.dtype) for key, value in given.items()]
             if signature != self._signature:
                 self._signature, self._context, self._values = signature, list(context), list(values)
+                self._has_objects = any(value.dtype == object for value in self._arrays)
                 self.tracer.restart()
         changes = self.tracer.run(given)
         if changes is None:
-            changes = to_values(self.tracer.call(to_tensors(given, copy=False)), len(self.form.shape))
+            if self._tensors is None or self._has_objects:
+                self._tensors = to_tensors(given, copy=False)
+            changes = to_values(self.tracer.call(self._tensors), len(self.form.shape))
         for key in self._dropped:
             del values[key]
         values.update(changes)
@@ -125,7 +132,7 @@ class Transformed(Source):
         self._layers = [env.base_env, env] if joined else [env]
         self.base = make_base(self._layers[0].base_env)
         self.parts, self.resets_on_next_step = [self.base], self.base.resets_on_next_step
-        self._plan: list[Any] = []
+        self._plan: list[Any] = []  # for each phase, the transforms that act in it and how they are run
         self.refresh()
 
     def refresh(self) -> None:
