@@ -17,6 +17,7 @@ from torchrl.objectives.value import GAE, TD1Estimator, TDLambdaEstimator, VTrac
 
 from tests.collectors import world
 from tests.collectors.world import CUT, IDS, MASK, Count, assert_nothing_lost, counts, hold, policy, take, until
+from tests.tracing import zoo
 from torchrl_ext import MultiSyncCollector, SequenceReplayBuffer, WaitResetCollector, episode_ended
 
 
@@ -217,3 +218,16 @@ def test_seeding():
     for key in ("observation", "noise"):
         firsts = torch.stack([batch[key][:, :, 0] for batch in runs]).reshape(16, -1)
         assert len(firsts.unique(dim=0)) == 16
+
+
+def test_the_memory_of_a_large_batch_is_used_again_only_when_nothing_refers_to_it():
+    make = partial(zoo.Drawn, zoo.spaces.Box(0, 255, (1 << 18,), "uint8"))
+    with MultiSyncCollector([make], frames_per_batch=4, backend="inline") as collector:
+        views, copies, addresses = [], [], set()
+        for keep in (True, False, False, True, False, False, False):
+            observation = collector.next()["observation"]
+            addresses.add(observation.data_ptr())
+            if keep:
+                views.append(observation[0, 1:].numpy()[0])
+                copies.append(views[-1].copy())
+    assert all((view == copy).all() for view, copy in zip(views, copies)) and len(addresses) <= 4

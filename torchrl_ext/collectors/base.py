@@ -28,6 +28,7 @@ from torchrl_ext.collectors.config import make_plan, require_extra
 from torchrl_ext.collectors.output.block import Row, join
 from torchrl_ext.collectors.output.feed import Feed
 from torchrl_ext.collectors.output.formats import Format, Formatter
+from torchrl_ext.collectors.output.recycler import Recycler
 from torchrl_ext.collectors.parent.background import FreeRun
 from torchrl_ext.collectors.parent.pool import WorkerPool
 from torchrl_ext.collectors.parent.stats import summarise
@@ -320,6 +321,7 @@ class CollectorBase(WorkerAccess, BaseCollector):
         self._running.stop(5.0 if timeout is None else timeout)
         self._finalizer.cancel()
         self._ready.clear()
+        self._formatter.memory = Recycler()  # the old one goes, with its spares
         if raise_on_error:
             self._raise_background_error()
 

@@ -23,6 +23,7 @@ from torchrl_ext.batch import (
     is_blank_in_bubble,
     nest,
 )
+from torchrl_ext.collectors.output.recycler import Recycler
 from torchrl_ext.collectors.protocol.record import Layout, to_leaf, with_classes
 from torchrl_ext.collectors.protocol.ring import Span
 
@@ -102,12 +103,12 @@ class Block:
         return with_classes(nest(leaves, shape, dict(self.layout.groups)), self.layout.classes)
 
 
-def gather(rows: Sequence[Row], length: int, stacked: bool = True) -> Block:
+def gather(rows: Sequence[Row], length: int, stacked: bool, memory: Recycler) -> Block:
     """Copy rows of one layout out of their rings. The result has a leading worker dimension if `stacked`."""
     layout, sizes = rows[0].layout, [math.prod(row.shape) for row in rows]
     total = sum(sizes)
     arrays = {
-        f.key: np.empty((total, length, *f.shape), f.numpy_dtype)
+        f.key: memory.empty(f.key, (total, length, *f.shape), f.numpy_dtype)
         for f in layout.fields
         if f.dtype is None or not f.private
     }

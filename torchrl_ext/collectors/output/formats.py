@@ -13,6 +13,7 @@ from tensordict import LazyStackedTensorDict, TensorDictBase
 
 from torchrl_ext.batch import DONE, MASK, TRAJ_IDS
 from torchrl_ext.collectors.output.block import Block, Row, gather, join
+from torchrl_ext.collectors.output.recycler import Recycler
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,7 @@ class Formatter:
         self.format, self.length, self.bubbles = format, length, bubbles
         self._open: dict[tuple[int, int], list[Block]] = {}
         self._whole: list[Block] = []
+        self.memory = Recycler()
 
     def blocks(self, rows: Sequence[Row]) -> list[Block]:
         """One block for all the rows if they are alike, else one for each."""
@@ -45,9 +47,9 @@ class Formatter:
             (row.layout is rows[0].layout or row.layout == rows[0].layout) and row.shape == rows[0].shape
             for row in rows
         ):
-            blocks = [gather(rows, self.length, stacked=self.format.worker_dim)]
+            blocks = [gather(rows, self.length, self.format.worker_dim, self.memory)]
         else:
-            blocks = [gather([row], self.length, stacked=False) for row in rows]
+            blocks = [gather([row], self.length, False, self.memory) for row in rows]
         for block in blocks if self.format.set_truncated else ():
             block.cut_ends()
         return blocks

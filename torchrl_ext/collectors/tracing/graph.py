@@ -18,7 +18,6 @@ aten = torch.ops.aten
 _COMPARISONS = {aten.ge.Scalar: operator.ge, aten.gt.Scalar: operator.gt, aten.le.Scalar: operator.le}
 _COMPARISONS[aten.lt.Scalar] = operator.lt
 _LARGEST_GUARD = 256  # elements that are quicker to compare than to reduce
-_LONGEST_COLUMN = 64  # ONNX Runtime broadcasts row by row, which is 50 times slower where each has one element
 
 
 class Untraceable(Exception):
@@ -81,18 +80,6 @@ class Graph:
         node.outputs = [Value(example, node, bounds=_bounds(node)) for example in examples]
         self.nodes.append(node)
         return node.outputs
-
-    def add_pointwise(self, node: Node, example: torch.Tensor) -> Value:
-        """Where nothing is broadcast, any shape will do. Take one that an operand has, and spare its reshape."""
-        operands = list(node.operands())
-        shape = next((own.root.shape for own in operands if own.root.node and own.shape == example.shape), None)
-        if not shape or not example.ndim or any(own.shape and own.shape != example.shape for own in operands):
-            return self.add(node, [example])[0]
-        if shape[-1] == 1 and example.numel() > _LONGEST_COLUMN:
-            shape = torch.Size([example.numel()])
-        given = node.args, node.kwargs
-        node.args, node.kwargs = replaced(given, Value, lambda own: reshape(own, shape) if own.shape else own)
-        return reshape(self.add(node, [example.reshape(shape)])[0], example.shape)
 
     def apply(self, op: Any, *args: Any, **kwargs: Any) -> Value:
         node = Node(op, args, kwargs)

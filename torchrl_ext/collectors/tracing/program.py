@@ -22,6 +22,7 @@ from torchrl_ext.collectors.tracing.onnx_session import Session, runs_in_onnx
 # Weights that ONNX Runtime can rearrange once are about twice as fast in convolutions and batched products.
 _LEAST_WORTH_FREEZING = 1 << 15  # elements
 _MOST_FROZEN_BYTES = 1 << 24  # each worker has its own copy of these
+_LARGEST_DERIVED = 1 << 12  # elements of a value that is computed once for each set of weights
 
 
 class Program:
@@ -35,7 +36,10 @@ class Program:
         self.guards_noise = not _noisy(nodes).isdisjoint(graph.guards)
         self._buffers: dict[Value, np.ndarray] = {}
         self._place_guards()
-        self._stages = _stages(nodes, results, _worth_freezing(nodes) - set(graph.updates))
+        steady = {value for value in self.state if _is_weight(value) and value not in graph.updates}
+        self._prelude = _from_weights_alone(nodes, steady)
+        nodes = [node for node in nodes if node not in self._prelude]
+        self._stages = _stages(nodes, results, _worth_freezing(nodes, steady))
         self.can_freeze = any(isinstance(stage, Session) and stage.fixed for stage in self._stages)
         self._inputs = [(key, self._array(value)) for key, value in graph.inputs.items() if value in used]
         self.bind()
@@ -72,9 +76,16 @@ class Program:
                 self._commits.append(partial(_add_difference, live, before, after))
             else:
                 self._commits.append(partial(live.__setitem__, ..., after))
+        self._derivations = list(map(self._in_torch, self._prelude))
+        self.derive()
         for stage in self._stages:
             self._steps.append(stage.bind(self._array, frozen) if isinstance(stage, Session) else self._in_torch(stage))
         self.outputs: Arrays = {key: self._array(value) for key, value in self.graph.outputs.items()}
+
+    def derive(self) -> None:
+        """Compute what depends on the weights alone, such as a learnt scale."""
+        for derivation in self._derivations:
+            derivation()
 
     def _in_torch(self, node: Node) -> Callable[[], Any]:
         args, kwargs, outputs = replaced(
@@ -130,7 +141,7 @@ def _add_difference(shared: np.ndarray, before: np.ndarray, after: np.ndarray) -
 
 def _stages(nodes: list[Node], results: set[Value], fixed: set[Value]) -> list[Session | Node]:
     """As few sessions as the nodes allow: torch's run at even levels, and ONNX Runtime's at odd ones."""
-    level_of: dict[Node | None, int] = {None: 0}
+    level_of: dict[Node | None, int] = defaultdict(int)
     levels, latest_draw = defaultdict(list), 0
     for node in nodes:
         level = max((level_of[value.root.node] for value in node.operands()), default=0)
@@ -148,21 +159,30 @@ def _stages(nodes: list[Node], results: set[Value], fixed: set[Value]) -> list[S
     return stages
 
 
-def _worth_freezing(nodes: list[Node]) -> set[Value]:
+def _is_weight(value: Value) -> bool:
+    """Weights change only between calls that `bind` or `derive` is told of, unless other processes share them."""
+    return isinstance(value.state, torch.nn.Parameter) and not value.state.is_shared()
+
+
+def _from_weights_alone(nodes: list[Node], weights: set[Value]) -> list[Node]:
+    known, prelude = set(weights), []
+    for node in nodes:
+        small = all(value.shape.numel() <= _LARGEST_DERIVED for value in node.outputs)
+        if small and not node.random and all(own.constant or own.root in known for own in node.operands()):
+            known.update(node.outputs)
+            prelude.append(node)
+    return prelude
+
+
+def _worth_freezing(nodes: list[Node], steady: set[Value]) -> set[Value]:
     fixed, room = set(), _MOST_FROZEN_BYTES
     for node in nodes:
-        batched = node.op in (aten.addmm.default, aten.mm.default) and node.outputs[0].shape[0] > 1
+        batched = node.op is aten.linear.default and node.outputs[0].shape[0] > 1
         if node.op is not aten.convolution.default and not batched:
             continue
-        sources = [_untransposed(value) for value in node.operands()]
-        weights = [own for own in sources if isinstance(own.state, torch.nn.Parameter) and not own.state.is_shared()]
+        weights = [own.root for own in node.operands() if own.root in steady]
         size, elements = sum(own.example.nbytes for own in weights), sum(math.prod(own.shape) for own in weights)
         if size <= room and (not batched or elements >= _LEAST_WORTH_FREEZING):
             fixed.update(weights)
             room -= size
     return fixed
-
-
-def _untransposed(value: Value) -> Value:
-    node = value.root.node
-    return node.args[0].root if node and node.op is aten.permute.default else value.root

@@ -80,6 +80,7 @@ class Reads:
     def __init__(self, modules: Sequence[Any]) -> None:
         self.modules, self._modes = modules, _modes()
         self._watch = Watch(modules)
+        self.ran_users_code = False
         self._objects: list[Any] = []  # modules and other objects that it reaches
         self._calls: list[tuple[str, CodeType, dict[str, Any], dict[str, Any]]] = []
         self._bindings: list[tuple[Callable[[Any, Any], Any], Any, Any, str]] = []
@@ -87,10 +88,6 @@ class Reads:
         self._names: set[str] = set()  # in users' code
         self._trusted_code: set[CodeType] = set()
         self._seen: dict[int, Any] = {}
-
-    @property
-    def ran_users_code(self) -> bool:
-        return bool(self._calls)
 
     @contextmanager
     def observe(self) -> Iterator[None]:
@@ -113,6 +110,7 @@ class Reads:
 
     def inspect(self) -> None:
         """Raises `Untraceable`, with a whole sentence."""
+        self.ran_users_code = bool(self._calls)
         try:
             self._inspect()
         finally:

@@ -24,10 +24,10 @@ from torchrl_ext.collectors.tracing.graph import (
     aten,
     found_in,
     replaced,
-    reshape,
 )
 from torchrl_ext.collectors.tracing.memory import Memory, storage_of
 from torchrl_ext.collectors.tracing.purity import is_users, name_of
+from torchrl_ext.collectors.tracing.shortcuts import shortened
 
 # These read only the shape and dtype of their tensor.
 _FACTORIES = (aten.empty_like, aten.zeros_like, aten.ones_like, aten.full_like, aten.new_empty, aten.new_zeros)
@@ -153,12 +153,6 @@ class Recorder(TorchDispatchMode):
     def _computed(self, op: Any, args: Any, kwargs: Any, results: list[torch.Tensor] | None) -> list[Value]:
         graph = self.graph
         args, kwargs = replaced((args, kwargs), torch.Tensor, self._memory.read)
-        if results and op.overloadpacket in (aten.clone, aten._to_copy):
-            return [graph.cast(args[0], results[0].dtype)]
-        if results and op in (aten.cat.default, aten.stack.default) and len(args[0]) == 1:
-            return [reshape(args[0][0], results[0].shape)]
-        if results and op is aten.sum.dim_IntList and results[0].numel() == args[0].shape.numel():
-            return [reshape(graph.cast(args[0], results[0].dtype), results[0].shape)]
         node = Node(op, args, kwargs, random=torch.Tag.nondeterministic_seeded in op.tags and _draws(op))
         if kwargs.get("generator"):
             raise Untraceable("draws from a generator of its own")
@@ -167,8 +161,8 @@ class Recorder(TorchDispatchMode):
         if op.overloadpacket in _INDEXED:
             graph.guard(graph.apply(aten.ge.Scalar, args[_INDEXED[op.overloadpacket]], 0), True)
         examples = list(map(_copy, results or [node.call(lambda value: value.example)]))
-        if torch.Tag.pointwise in op.tags and len(examples) == 1 and not node.random:
-            return [graph.add_pointwise(node, examples[0])]
+        if len(examples) == 1 and not node.random:
+            return [shortened(graph, node, examples[0])]
         return graph.add(node, examples)
 
 

@@ -34,8 +34,8 @@ def _require(condition: torch.Tensor, message: str) -> None:
 def _multinomial(probs: torch.Tensor, samples: int, replacement: bool = False, **options: Any) -> Any:
     if samples != 1 or options.get("generator"):
         return NotImplemented
-    total = probs.sum(-1)
-    _require((probs >= 0).all() & (total / total == 1).all(), "probability tensor contains `inf`, `nan` or element < 0")
+    shares = probs / probs.sum(-1, keepdim=True).abs()  # NaN if the sum is zero or infinite
+    _require(shares >= 0, "probability tensor contains either `inf`, `nan` or element < 0")
     return (probs / torch.empty_like(probs).exponential_()).argmax(-1, keepdim=True)
 
 

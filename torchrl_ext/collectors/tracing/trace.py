@@ -46,14 +46,18 @@ class Trace:
                 _generator.set_state(noise)
             return None
         self._same_weights += 1
+        if program.graph.updates:
+            self._commit()
+        return program.outputs
+
+    def _commit(self) -> None:
         for lock in self._locks:
             lock.acquire()
         try:
-            program.commit()
+            self._program.commit()
         finally:
             for lock in self._locks:
                 lock.release()
-        return program.outputs
 
     def compare(self, function: Function, tensors: Mapping[Key, Any]) -> tuple[Mapping[Key, Any], bool | None]:
         """The function's result, and whether the program gives it too; None if it is not on the program's path."""
@@ -112,6 +116,8 @@ class Trace:
             self._addresses, self._exposed_at = addresses, [own.data_ptr() for own in self._exposed]
         if moved or self._program.frozen:
             self._program.bind()
+        else:
+            self._program.derive()
         # Weights that lasted are likely to be followed by others that last.
         self._freeze_at = 0 if self._same_weights >= _FREEZE_AFTER else _FREEZE_AFTER
         self._same_weights = 0

@@ -67,7 +67,7 @@ class Tracer:
         trace = self._trace
         if not self._unchecked or trace is None:
             return None
-        if change := trace.reads.changed():
+        if trace.reads.ran_users_code and (change := trace.reads.changed()):
             self._start_over(change)
             return None
         outputs = trace.run(arrays)
@@ -125,6 +125,7 @@ class Tracer:
                 self.reason, self._disagreements = None, 0
                 self._unchecked = min(max(4 * self._traced_calls, 64), _LONGEST_UNCHECKED)
         else:
+            trace.follow_state()  # another thread may be training the weights
             self._agreements, self._disagreements = 0, self._disagreements + 1
             if self._disagreements > _MOST_DISAGREEMENTS:
                 self._trace, self.reason = None, "a replay of one call did not give the results of later ones"

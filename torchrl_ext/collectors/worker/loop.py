@@ -17,6 +17,7 @@ from torchrl.envs import set_exploration_type
 from torchrl_ext.batch import DONE, EPISODE_STEP, TRAJ_IDS
 from torchrl_ext.collectors.envs.base import Mask
 from torchrl_ext.collectors.output.block import Block, Row, gather
+from torchrl_ext.collectors.output.recycler import Recycler
 from torchrl_ext.collectors.protocol import control as c
 from torchrl_ext.collectors.protocol.channel import ParentChannel
 from torchrl_ext.collectors.protocol.control import (
@@ -57,6 +58,7 @@ class Worker:
         self.spec, self.channel, self.control, self.words = spec, channel, channel.control, channel.control.words
         self.handler = RequestHandler(spec, self._beat)
         self.closing = False
+        self._memory = Recycler()
         self.ring: Ring | None = None
         self._ended: Mask | None = None  # envs that wait for their reset
         self._owes_handover = self._must_save = False
@@ -309,7 +311,7 @@ class Worker:
 
     def _block(self, span: Span) -> Block:
         row = Row(self.spec.worker, span.ring.layout, self.step.shape, [span], span.last() if self._apart else None)
-        return gather([row], int((span.stop - span.start).max()), stacked=False)
+        return gather([row], int((span.stop - span.start).max()), False, self._memory)
 
     def _end_rollout(self, produced: np.ndarray) -> None:
         """Show the post-collect hook the steps that it has not seen."""
