@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import _signal as raw_signal  # noqa: F401  (`signal` wraps each result in an enum, which takes 50 times as long)
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from functools import partial
@@ -22,6 +23,7 @@ from torchrl.collectors import BaseCollector
 from torchrl.data import ReplayBuffer
 from torchrl.envs import EnvBase, EnvCreator, GymWrapper, SerialEnv, TensorDictPrimer, Transform, VecNorm, VecNormV2
 from torchrl.envs.batched_envs import BatchedEnvBase, _dispatch_caller_parallel
+from torchrl.envs.libs import gym as gym_wrappers
 from torchrl.envs.transforms._base import _CallableTransform
 from torchrl.modules.utils.utils import _compute_missing_env_transforms
 from torchrl.weight_update.utils import _resolve_attr
@@ -151,6 +153,14 @@ RNN_CACHES = ("_flat_weights", "_flat_weight_refs")
 def tensordict_contents(data: TensorDictBase) -> list[Any]:
     """What a tensordict holds, without its caches."""
     return [getattr(data, name) for name in ("_tensordict", "_param_td", "tensordicts") if name in vars(data)]
+
+
+def chosen_gym_backend() -> str | None:
+    return getattr(gym_wrappers.DEFAULT_GYM, "__name__", None)
+
+
+def validates_distributions() -> bool:
+    return torch.distributions.Distribution._validate_args
 
 
 def schema_of(op: Any) -> Any:

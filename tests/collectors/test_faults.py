@@ -21,7 +21,7 @@ from torchrl.envs import GymWrapper, ParallelEnv
 from tests.collectors import world
 from tests.collectors.world import IDS, MASK, Count, counts, hold, policy, take, until
 from torchrl_ext import MultiSyncCollector, WaitResetCollector, WorkerError
-from torchrl_ext.collectors.parent import pool
+from torchrl_ext.collectors.parent import timeouts
 
 both = pytest.mark.parametrize("cls", [MultiSyncCollector, WaitResetCollector])
 
@@ -136,7 +136,7 @@ def test_timeout_is_for_one_env_call():
 
 @both
 def test_a_silent_call_is_logged(cls, tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr(pool, "SILENCE_LOGGED_S", 0.3)
+    monkeypatch.setattr(timeouts, "SILENCE_LOGGED_S", 0.3)
     hung = partial(Count, on_step=hold(tmp_path / "never", lambda env: True))
     with (
         caplog.at_level(logging.WARNING),

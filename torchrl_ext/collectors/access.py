@@ -11,7 +11,6 @@ from torchrl_ext.checks import whole
 from torchrl_ext.collectors import arguments as check
 from torchrl_ext.collectors.parent.pool import WorkerPool
 from torchrl_ext.collectors.parent.weights import Publisher
-from torchrl_ext.collectors.protocol import control as c
 from torchrl_ext.collectors.protocol.messages import Request
 
 
@@ -24,7 +23,7 @@ class WorkerAccess:
     _sends_weights: bool
     _batches: int
     _using_pool: Callable[[], AbstractContextManager[Any]]
-    _check_running: Callable[[], None]
+    _using_weights: Callable[[], AbstractContextManager[Any]]
     _refreshes_before_next_step: Callable[[], bool]
 
     def set_seed(self, seed: int, static_seed: bool = False) -> int:
@@ -109,28 +108,30 @@ class WorkerAccess:
         Without weights, workers get those of `policy` and go on following it. A module, a tensordict, a state
         dict or `{worker: weights}` reaches the chosen workers only, and stays until they get others.
         """
-        self._check_running()
         given = [value for value in (policy_or_weights, weights, policy, weights_dict) if value is not None]
         if len(given) > 1:
             raise ValueError("pass the weights in one way only")
         workers = self._workers(worker_ids)
-        if not self._sends_weights:
+        with self._using_weights():
+            for name, value in (weights_dict or {model_id or "policy": given[0] if given else None}).items():
+                if self._sends_weights:
+                    self._send(value, self._prefix(name), workers, to_all=worker_ids is None)
+
+    def _send(self, weights: Any, prefix: str, workers: list[int], to_all: bool) -> None:
+        publisher = self._publisher
+        each = type(weights) is dict and weights and not any(isinstance(key, str) for key in weights)
+        everything = to_all and not prefix and not each and publisher.is_policy(weights)
+        if everything and self._refreshes_before_next_step():
+            publisher.promise()
             return
-        for name, value in (weights_dict or {model_id or "policy": given[0] if given else None}).items():
-            prefix, publisher = self._prefix(name), self._publisher
-            each = type(value) is dict and value and not any(isinstance(key, str) for key in value)
-            everything = worker_ids is None and not prefix and not each and publisher.is_policy(value)
-            if everything and self._refreshes_before_next_step():
-                publisher.promise()
-                continue
-            publisher.catch_up()
-            if everything or value is None:
-                publisher.follow(workers)
-            elif each:
-                updates = [(self._workers(worker), own) for worker, own in value.items()]
-                publisher.send([update for update in updates if update[0][0] in workers], prefix)
-            else:
-                publisher.send([(workers, value)], prefix)
+        publisher.catch_up()
+        if everything or weights is None:
+            publisher.follow(workers)
+        elif each:
+            updates = [(self._workers(worker), own) for worker, own in weights.items()]
+            publisher.send([update for update in updates if update[0][0] in workers], prefix)
+        else:
+            publisher.send([(workers, weights)], prefix)
 
     def _workers(self, ids: Any) -> list[int]:
         if ids is None:
@@ -168,29 +169,35 @@ class WorkerAccess:
             states = pool.ask({at: Request("state_dict", (holdings[at[0]].source is None,)) for at in pool.places()})
             own = {i: states[i, 0]["weights"] for i, holding in enumerate(holdings) if holding.source is None}
             state: dict[str, Any] = {"iter": self._batches - 1}
-            for slot, weights in zip(pool.slots, self._publisher.state_dict(own)):
+            with self._using_weights():
+                snapshots = self._publisher.state_dict(own)
+            for slot, weights in zip(pool.slots, snapshots):
                 state[f"worker{slot.index}"] = {
                     "frames": slot.delivered(),
-                    "episodes": max(handle.words[c.FIRST_EPISODE] + handle.words[c.STARTED] for handle in slot.handles),
+                    "episodes": max(handle.control.next_episode for handle in slot.handles),
                     "envs": [states[slot.index, copy]["envs"] for copy in range(len(slot.handles))],
                     **weights,
                 }
             state["frames"] = sum(state[f"worker{i}"]["frames"] for i in range(self.num_workers))
         return state
 
-    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Go on from a `state_dict`, with new episodes. The saved weights are loaded into `policy` too."""
+    def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True) -> None:
+        """Go on from a `state_dict`, with new episodes. The saved weights are loaded into `policy` too.
+
+        A state that does not fit is refused, whatever `strict` says.
+        """
         pool = self._pool
         states = [state_dict[name] for name in map("worker{}".format, range(len(state_dict))) if name in state_dict]
         shape = len(pool.slots[0].handles), pool.settings.envs_per_worker
         if len(states) != self.num_workers or (len(states[0]["envs"]), len(states[0]["envs"][0])) != shape:
             raise ValueError("this state comes from a collector with other numbers of workers, envs or spares")
         with self._using_pool():
-            self._publisher.load_state_dict(states)
+            with self._using_weights():
+                self._publisher.load_state_dict(states)
             for slot, state in zip(pool.slots, states):
                 slot.tally.frames = state["frames"]
                 for handle in slot.handles:
-                    handle.words[c.FIRST_EPISODE] = max(handle.words[c.FIRST_EPISODE], state["episodes"])
+                    handle.control.number_episodes_from(state["episodes"])
             loads = {(i, copy): Request("load_state_dict", (states[i]["envs"][copy],)) for i, copy in pool.places()}
             pool.ask(loads, remember="state")
             self._batches = state_dict["iter"] + 1

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch.nn.parameter import is_lazy
+from torchrl.envs import ExplorationType
 from torchrl.weight_update import (
     MultiProcessWeightSyncScheme,
     NoWeightSyncScheme,
@@ -103,6 +104,16 @@ def info_keys(keys: Any) -> dict[Key, Any]:
         return {as_key(key): keys[key] if isinstance(keys, Mapping) else None for key in keys}
     except TypeError:
         raise TypeError(f"info_keys must hold names in the env's info, got {keys!r}") from None
+
+
+def exploration_type(value: Any) -> Any:
+    return None if value is None else ExplorationType(getattr(value, "value", value))
+
+
+def compile_options(value: Any) -> dict[str, Any] | None:
+    if isinstance(value, Mapping):
+        return dict(value)
+    return {} if value else None
 
 
 def devices(name: str, value: Any, default: Any, workers: int) -> list[torch.device | None]:

@@ -2,19 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import Any, cast
 
-from tensordict import TensorDictBase
+import torch
+from torchrl.envs import EnvBase
 
+from torchrl_ext._private import transforms_needed
+from torchrl_ext.batch import Key
 from torchrl_ext.checks import whole
 from torchrl_ext.collectors import arguments as check
 from torchrl_ext.collectors.backends.inline import InlineHandle
 from torchrl_ext.collectors.base import CollectorBase
+from torchrl_ext.collectors.config import Kind
 from torchrl_ext.collectors.envs.choose import is_env
+from torchrl_ext.collectors.keywords import shows_keywords
+from torchrl_ext.collectors.policies.base import device_of
 from torchrl_ext.collectors.protocol.messages import WorkerError
+from torchrl_ext.collectors.worker.requests import RequestHandler
 
 
 class MultiSyncCollector(CollectorBase):
@@ -39,13 +47,11 @@ class WaitResetCollector(CollectorBase):
         spares: standby copies of each worker, already reset, that take the row over at an episode's end.
     """
 
-    _wait_reset = True
-
+    @shows_keywords
     def __init__(
         self, create_env_fn: Any, policy: Any = None, *, rejoin: bool = True, spares: int = 0, **keywords: Any
     ) -> None:
-        self._rejoin = check.one_of("rejoin", rejoin, (True, False))
-        self._spares = whole("spares", spares, 0)
+        self._kind = Kind(True, check.one_of("rejoin", rejoin, (True, False)), whole("spares", spares, 0))
         super().__init__(create_env_fn, policy, **keywords)
 
 
@@ -62,7 +68,7 @@ class Collector(CollectorBase):
         **keywords: those of TorchRL's `Collector`, and `engine`, `info_keys`, `envs_per_worker` and `progress`.
     """
 
-    _in_place = True
+    _kind = Kind(in_place=True)
 
     def __init__(self, create_env_fn: Any, policy: Any = None, **keywords: Any) -> None:
         keywords = check.for_one_process(keywords)
@@ -76,44 +82,46 @@ class Collector(CollectorBase):
             create_env_fn.update_kwargs(keywords.pop("create_env_kwargs"))
         if policy is None and keywords.get("policy_factory"):
             policy = keywords.pop("policy_factory")()
-        self._after = [keywords.pop(name, None) for name in ("postproc", "post_collect_hook")]
-        check.callables("postproc and post_collect_hook", self._after)
-        super().__init__([create_env_fn], policy, backend="inline", postproc=partial(_finish, self._after), **keywords)
-        self._hooks["post_collect_hook"] = self._after[1]
+        if keywords.get("auto_register_policy_transforms"):
+            create_env_fn = partial(_with_transforms, create_env_fn, policy)
+        super().__init__([create_env_fn], policy, backend="inline", **keywords)
         (slot,) = self._pool.slots
-        self.frames_per_batch, self.requested_frames_per_batch = slot.hello.length, slot.hello.length * slot.envs
         self._handle = cast(InlineHandle, slot.handles[0])
         self._handler = self._handle.worker.handler
+        self.n_env, self.requested_frames_per_batch = slot.envs, slot.hello.length * slot.envs
+        spec, format = self._handle.spec, self._formatter.format
+        self._values.update(frames_per_batch=slot.hello.length, policy_device=spec.policy_device)
+        self._values.update(env_device=spec.env_device or slot.hello.device, storing_device=format.device)
+        if format.device is None and (device := device_of(self._handler.own.module, spec.policy_device)):
+            self._formatter.homes = partial(_outputs_on, self._handler, device)
 
     @property
     def env(self) -> Any:
         """The env that is stepped; a list of them with `envs_per_worker`."""
-        self._check_running()
+        self._run.check()
         envs = self._handler.envs
         return envs[0] if len(envs) == 1 else list(envs)
 
-    @property
-    def postproc(self) -> Callable[[TensorDictBase], TensorDictBase] | None:
-        return self._after[0]
+    def rollout(self) -> Any:
+        """The next batch."""
+        return self.next()
 
-    @postproc.setter
-    def postproc(self, function: Any) -> None:
-        self._after[0] = function
-
-    def _set_hook(self, name: str, hook: Any) -> None:
+    def _change(self, name: str, value: Any) -> None:
         if name == "post_collect_hook":
-            self._after[1] = hook
+            self._formatter.format = replace(self._formatter.format, post_collect_hook=value)
+        elif name == "pre_collect_hook":
+            self._handler.set_hook(name, value)
         else:
-            self._handler.set_hook(name, hook)
+            super()._change(name, value)
 
     def _first(self, path: str) -> Any:
         """The object itself, where a worker would send a copy."""
-        self._check_running()
+        self._run.check()
         return self._handler.lookup(path, None)[0]
 
     def set_seed(self, seed: int, static_seed: bool = False) -> int:
         """Seed the envs and the collector's own generators, and start new episodes. Returns the next unused seed."""
-        self._handle.has_own_generators = not self._running.free
+        self._handle.has_own_generators = not self._run.background
         return super().set_seed(seed, static_seed)
 
     def start(self) -> None:
@@ -133,17 +141,25 @@ class Collector(CollectorBase):
         super().shutdown(timeout, True, raise_on_error)
 
     @contextmanager
-    def _shut_down_on_error(self) -> Iterator[None]:
+    def _calling(self) -> Iterator[None]:
         try:
-            with super()._shut_down_on_error():
+            with super()._calling():
                 yield
         except WorkerError as error:
-            raise (error.__cause__ or error) from None
+            original = error.__cause__ or error
+        else:
+            return
+        raise original
 
 
-def _finish(after: list[Any], batch: TensorDictBase) -> TensorDictBase:
-    postproc, hook = after
-    batch = postproc(batch) if postproc else batch
-    if hook:
-        hook(batch)
-    return batch
+def _with_transforms(source: Any, policy: Any, **kwargs: Any) -> Any:
+    """The env with what the policy needs appended, so that its own `rollout` can run the policy too."""
+    env = source if is_env(source) else source(**kwargs)
+    if isinstance(env, EnvBase) and isinstance(policy, torch.nn.Module):
+        for transform in transforms_needed(env, policy):
+            env = env.append_transform(transform.clone())
+    return env
+
+
+def _outputs_on(handler: RequestHandler, device: torch.device) -> dict[Key, torch.device]:
+    return dict.fromkeys(handler.step.outputs, device)

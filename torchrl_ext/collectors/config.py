@@ -7,11 +7,9 @@ import math
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
-from types import SimpleNamespace
 from typing import Any
 
 import torch
-from torchrl.envs import ExplorationType
 
 from torchrl_ext._private import share_statistics
 from torchrl_ext.checks import real, whole
@@ -19,32 +17,43 @@ from torchrl_ext.collectors import arguments as check
 from torchrl_ext.collectors.backends.inline import InlineBackend
 from torchrl_ext.collectors.backends.process import ProcessBackend
 from torchrl_ext.collectors.envs.choose import is_env
+from torchrl_ext.collectors.keywords import Keywords
 from torchrl_ext.collectors.output.feed import Feed
 from torchrl_ext.collectors.output.formats import Format
 from torchrl_ext.collectors.parent.changes import PolicyChanges
-from torchrl_ext.collectors.parent.rule import BatchRule
+from torchrl_ext.collectors.parent.scheduler import BatchRule
 from torchrl_ext.collectors.parent.weights import Source
 from torchrl_ext.collectors.protocol.channel import Backend
 from torchrl_ext.collectors.protocol.messages import Settings, WorkerSpec
+from torchrl_ext.collectors.protocol.options import current_options
 from torchrl_ext.collectors.protocol.pickling import PolicyCopy, export_gym_registry
 from torchrl_ext.collectors.protocol.weights import named_tensors
+
+
+@dataclass(frozen=True)
+class Kind:
+    """What sets the collector classes apart."""
+
+    wait_reset: bool = False
+    rejoin: bool = True
+    spares: int = 0
+    in_place: bool = False  # the one worker uses the caller's own env and policy
 
 
 @dataclass(frozen=True)
 class Plan:
     specs: list[list[WorkerSpec]]  # per worker: its own, then its spares'
     sources: list[Source | None]  # per worker: where its weights come from
+    settings: Settings
     frames_per_batch: int
     rule: BatchRule
     format: Format
     feed: Feed | None
-    whole_episodes: bool  # only finished episodes go to the replay
-    backend: Backend
+    direct: bool  # when running free, the workers write to the replay themselves
 
 
-def make_plan(given: SimpleNamespace, wait_reset: bool, rejoin: bool, spares: int, in_place: bool) -> Plan:
-    """`given` has the constructor's arguments. With `in_place`, the one worker uses the caller's own objects."""
-    factories = _factories(given, in_place)
+def make_plan(create_env_fn: Any, policy: Any, given: Keywords, kind: Kind) -> Plan:
+    factories = _factories(create_env_fn, given.num_workers, kind)
     workers = len(factories)
     if check.is_sequence(given.frames_per_batch):
         frames = check.per_worker("frames_per_batch", given.frames_per_batch, workers)
@@ -56,36 +65,35 @@ def make_plan(given: SimpleNamespace, wait_reset: bool, rejoin: bool, spares: in
 
     threshold = 1.0 if given.preemptive_threshold is None else given.preemptive_threshold
     quorum = max(math.ceil(real("preemptive_threshold", threshold, 0, 1) * workers - 1e-9), 1)
-    rule = BatchRule(quorum, whole("min_steps", given.min_steps, 0), wait_reset)
-    settings = _settings(given, in_place, wait_reset, one_episode=spares > 0 or not rejoin, preempted=quorum < workers)
-    if spares and settings.envs_per_worker > 1:
+    rule = BatchRule(quorum, whole("min_steps", given.min_steps, 0), kind.wait_reset)
+    settings = _settings(given, kind, preempted=quorum < workers)
+    if kind.spares and settings.envs_per_worker > 1:
         raise ValueError("spares needs envs_per_worker=1")
     if rule.min_steps > math.ceil(max(frames) / settings.envs_per_worker):
         raise ValueError(f"min_steps={rule.min_steps} is more than a row holds")
-    format, feed = _format(given, workers, in_place), _feed(given)
-    whole_episodes = bool(feed and (format.trajs_per_batch or given.replay_write_mode == "trajectory"))
+    format, feed = _format(given, workers, kind), _feed(given)
     if feed and format.split_trajs:
         raise ValueError("split_trajs cannot go with replay_buffer, which is given real steps only")
-    if feed and feed.keeps_rows and (settings.rows_may_be_short or whole_episodes or len(feed.shards) > 1):
+    if feed and feed.keeps_rows and (settings.rows_may_be_short or format.whole_episodes or len(feed.shards) > 1):
         raise ValueError("rows of unequal length need a replay_buffer with one-dimensional storage (ndim=1)")
+    direct = bool(feed and feed.live and given.backend == "process" and format == Format())
 
     makers = check.callables("policy_factory", check.per_worker("policy_factory", given.policy_factory, workers))
-    policies = check.callables("policy", check.per_worker("policy", given.policy, workers))
+    policies = check.callables("policy", check.per_worker("policy", policy, workers))
     kwargs = check.per_worker("create_env_kwargs", given.create_env_kwargs, workers)
     if not all(own is None or isinstance(own, Mapping) for own in kwargs):
         raise TypeError("create_env_kwargs must be a dict, or one dict per worker")
     policy_devices = check.devices("policy_device", given.policy_device, given.device, workers)
     env_devices = check.devices("env_device", given.env_device, given.device, workers)
-    backend, registry = _backend(given, workers, 1 + spares), export_gym_registry()
-    sent, sources = _policies(policies, makers, policy_devices[0], in_place, share=backend.shares_files)
-    direct = feed and feed.live and backend.shares_files and not whole_episodes and format == Format()
-    copies, envs_per_row = Counter(map(id, factories)), (1 + spares) * settings.envs_per_worker
+    sent, sources = _policies(policies, makers, policy_devices[0], kind.in_place, share=given.backend != "ray")
+    registry, copies = export_gym_registry(), Counter(map(id, factories))
+    envs_per_row = (1 + kind.spares) * settings.envs_per_worker
     specs = [
         [
             WorkerSpec(
                 worker=i,
                 serial=copy * workers + i,
-                processes=(1 + spares) * workers,
+                processes=(1 + kind.spares) * workers,
                 make_env=factories[i],
                 env_kwargs=kwargs[i] or {},
                 shared_instance=is_env(factories[i]) and copies[id(factories[i])] * envs_per_row > 1,
@@ -95,18 +103,17 @@ def make_plan(given: SimpleNamespace, wait_reset: bool, rejoin: bool, spares: in
                 policy_device=policy_devices[i],
                 env_device=env_devices[i],
                 settings=settings,
-                feed=feed if direct and given.backend == "process" else None,
+                feed=feed if direct else None,
                 gym_registry=registry,
             )
-            for copy in range(1 + spares)
+            for copy in range(1 + kind.spares)
         ]
         for i in range(workers)
     ]
-    return Plan(specs, sources, total, rule, format, feed, whole_episodes, backend)
+    return Plan(specs, sources, settings, total, rule, format, feed, direct)
 
 
-def _factories(given: SimpleNamespace, in_place: bool) -> list[Any]:
-    factories, workers = given.create_env_fn, given.num_workers
+def _factories(factories: Any, workers: int | None, kind: Kind) -> list[Any]:
     if not check.is_sequence(factories):
         if workers is None:
             raise ValueError("pass a list of env factories, one per worker, or one factory and num_workers")
@@ -116,7 +123,7 @@ def _factories(given: SimpleNamespace, in_place: bool) -> list[Any]:
     for factory in factories:
         if not callable(factory) and not is_env(factory):
             raise TypeError(f"create_env_fn must hold functions that build an env, got {type(factory).__name__}")
-        if not in_place:
+        if not kind.in_place:
             share_statistics(factory)
     return list(factories)
 
@@ -153,7 +160,7 @@ def _is_on(module: torch.nn.Module, device: torch.device | None) -> bool:
     return all(tensor.device == indexed for tensor in named_tensors(module).values())
 
 
-def _settings(given: SimpleNamespace, in_place: bool, wait_reset: bool, one_episode: bool, preempted: bool) -> Settings:
+def _settings(given: Keywords, kind: Kind, preempted: bool) -> Settings:
     if given.timeout is not None and not float(given.timeout) > 0:
         raise ValueError(f"timeout must be a positive number of seconds or None, got {given.timeout!r}")
     if given.timeout is not None and given.backend == "inline":
@@ -163,30 +170,29 @@ def _settings(given: SimpleNamespace, in_place: bool, wait_reset: bool, one_epis
     restart = check.one_of("on_failure", given.on_failure, ("raise", "restart")) == "restart"
     for name in ("init_fn", "pre_collect_hook", "post_collect_hook"):
         check.callables(name, [getattr(given, name)])
-    options, exploration = given.compile_policy, given.exploration_type
     return Settings(
         envs_per_worker=whole("envs_per_worker", given.envs_per_worker, 1),
         traces=check.one_of("engine", given.engine, ("auto", "torch")) == "auto",
         info_keys=check.info_keys(given.info_keys),
-        in_place=in_place,
-        wait_reset=wait_reset,
-        one_episode=one_episode,
-        rows_may_be_short=preempted or wait_reset or restart,
+        in_place=kind.in_place,
+        wait_reset=kind.wait_reset,
+        one_episode=kind.spares > 0 or not kind.rejoin,
+        rows_may_be_short=preempted or kind.wait_reset or restart,
         timeout=None if given.timeout is None else float(given.timeout),
         max_frames_per_traj=check.limit("max_frames_per_traj", given.max_frames_per_traj),
-        exploration_type=None if exploration is None else ExplorationType(getattr(exploration, "value", exploration)),
+        exploration_type=check.exploration_type(given.exploration_type),
         track_policy_version=given.track_policy_version,
-        compile_policy=dict(options) if isinstance(options, Mapping) else {} if options else None,
+        compile_policy=check.compile_options(given.compile_policy),
         trust_policy=bool(given.trust_policy),
         threads=whole("num_sub_threads", given.num_sub_threads, 1),
-        default_dtype=torch.get_default_dtype(),
+        options=current_options(),
         init_fn=given.init_fn,
         pre_collect_hook=given.pre_collect_hook,
-        post_collect_hook=given.post_collect_hook,
+        post_collect_hook=None if kind.in_place else given.post_collect_hook,
     )
 
 
-def _format(given: SimpleNamespace, workers: int, in_place: bool) -> Format:
+def _format(given: Keywords, workers: int, kind: Kind) -> Format:
     common = (
         given.env_device if given.device is None and str(given.env_device) == str(given.policy_device) else given.device
     )
@@ -197,18 +203,20 @@ def _format(given: SimpleNamespace, workers: int, in_place: bool) -> Format:
     if check.one_of("traj_format", given.traj_format, (None, "padded", "cat")) == "cat" and not trajectories:
         raise ValueError("traj_format needs trajs_per_batch")
     return Format(
-        worker_dim=not in_place,
+        worker_dim=not kind.in_place,
+        whole_episodes=bool(trajectories or given.replay_write_mode == "trajectory"),
         cat_results=None if cat == "stack" or given.replay_buffer is not None else cat,
         split_trajs=bool(given.split_trajs),
         set_truncated=bool(given.set_truncated),
         trajs_per_batch=trajectories,
         traj_format=given.traj_format or "padded",
         postproc=check.callables("postproc", [given.postproc])[0],
+        post_collect_hook=given.post_collect_hook if kind.in_place else None,
         device=device if given.replay_buffer is None else None,
     )
 
 
-def _feed(given: SimpleNamespace) -> Feed | None:
+def _feed(given: Keywords) -> Feed | None:
     check.one_of("replay_write_mode", given.replay_write_mode, (None, "rollout", "trajectory"))
     segment = given.max_segment_length
     if given.replay_buffer is None:
@@ -221,7 +229,7 @@ def _feed(given: SimpleNamespace) -> Feed | None:
     return Feed(shards, None if segment is None else whole("max_segment_length", segment, 1))
 
 
-def _backend(given: SimpleNamespace, workers: int, copies: int) -> Backend:
+def make_backend(given: Keywords, plan: Plan) -> Backend:
     if check.one_of("backend", given.backend, ("process", "inline", "ray")) != "ray":
         if given.remote_configs is not None:
             raise ValueError('remote_configs needs backend="ray"')
@@ -229,7 +237,9 @@ def _backend(given: SimpleNamespace, workers: int, copies: int) -> Backend:
     require_extra("ray", "ray", 'backend="ray"')
     from torchrl_ext.collectors.backends.ray import RayBackend
 
-    return RayBackend(check.per_worker("remote_configs", given.remote_configs or {}, workers), copies)
+    return RayBackend(
+        check.per_worker("remote_configs", given.remote_configs or {}, len(plan.specs)), len(plan.specs[0])
+    )
 
 
 def require_extra(module: str, extra: str, feature: str) -> None:

@@ -3,17 +3,22 @@
 from __future__ import annotations
 
 import random
+import time
+from collections import deque
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 import torch
 
-from torchrl_ext.collectors.protocol import control as c
-from torchrl_ext.collectors.protocol.channel import Backend, WorkerHandle
+from torchrl_ext.collectors import signals
+from torchrl_ext.collectors.protocol.channel import Backend, ParentChannel, WorkerHandle
+from torchrl_ext.collectors.protocol.control import Phase
 from torchrl_ext.collectors.protocol.messages import WorkerSpec
 from torchrl_ext.collectors.worker.loop import Worker, describe
+
+_LONGEST_NAP_S = 0.002
 
 
 class InlineBackend(Backend):
@@ -21,43 +26,55 @@ class InlineBackend(Backend):
         return InlineHandle(spec, self)
 
     def wait(self, handles: Sequence[InlineHandle], timeout: float) -> None:
-        for handle in handles:
+        if any(handle.running for handle in handles):
+            raise RuntimeError("the collector cannot be asked anything from inside its own env, policy or hook")
+        awake = [handle for handle in handles if handle.awake and not handle.failure]
+        for handle in awake:
             handle.run()
+        if not awake:
+            time.sleep(min(timeout, _LONGEST_NAP_S))
 
     def stop(self, handles: Sequence[InlineHandle], timeout: float) -> None:
         for handle in handles:
+            handle.ask_to_close()
             handle.worker.close()
 
 
 class InlineHandle(WorkerHandle):
     def __init__(self, spec: WorkerSpec, backend: InlineBackend) -> None:
         super().__init__(spec, backend.layouts)
-        self.weight_store, self._awake = backend.weight_store, True
+        self.backend, self.requests = backend, deque[bytes]()
+        self.awake, self.running = True, False
         self._generators, self.has_own_generators = _generators(), not spec.settings.in_place
         self.worker = Worker(spec, _Channel(self))
 
     def wake(self) -> None:
-        self._awake = True
+        self.awake = True
 
     def post(self, pickled: bytes) -> None:
-        self.posted = pickled
+        self.requests.append(pickled)
 
     def run(self) -> None:
         """Work until there is nothing to do; where rows can be cut short, for one step, to be fair."""
-        if not self._awake or self.failure:
-            return
-        with self._own_state(), self.worker.modes():
-            try:
+        worker, backend, fair = self.worker, self.backend, self.spec.settings.rows_may_be_short
+        self.running = True
+        try:
+            with self._own_state(), worker.modes(), signals.users_code():
                 if not self.hello:
-                    self.worker.build()
+                    worker.build()
                 elif self.spec.settings.in_place:
-                    self.worker.handler.refresh()
-                while (busy := self.worker.advance()) and not self.spec.settings.rows_may_be_short:
+                    worker.handler.refresh()
+                while (busy := worker.advance()) and not (fair or signals.noted or backend.interrupted):
                     pass
-                self._awake = busy
-            except Exception as error:
-                self.failure, self.cause = describe(error, self.control), error
-        self.control.enter(c.IDLE)
+                self.awake = busy
+        except Exception as error:
+            self.failure, self.cause = describe(error, self.control.phase), error
+        except BaseException:  # an env was interrupted halfway through a call
+            worker.abandon_episodes()
+            raise
+        finally:
+            self.running = False
+            self.control.enter(Phase.IDLE)
 
     @contextmanager
     def _own_state(self) -> Iterator[None]:
@@ -78,20 +95,17 @@ class InlineHandle(WorkerHandle):
                 torch.set_num_threads(threads)
 
 
-class _Channel:
+class _Channel(ParentChannel):
+    """The parent looks after every turn, so nobody needs waking."""
+
     def __init__(self, handle: InlineHandle) -> None:
-        self.handle, self.control, self.send = handle, handle.control, handle.deliver
+        self._handle, self.control, self.weight_store = handle, handle.control, handle.backend.weight_store
 
-    def wake_parent(self) -> None:
-        """The parent looks after every turn."""
-
-    sleep = wake_parent
+    def send(self, message: Any) -> None:
+        self._handle.deliver(message)
 
     def receive(self) -> bytes:
-        return self.handle.posted
-
-    def weights(self) -> Any:
-        return nullcontext(self.handle.weight_store.read(self.control.words[c.REGION]))
+        return self._handle.requests.popleft()
 
 
 def _generators() -> tuple[Any, Any, torch.Tensor]:

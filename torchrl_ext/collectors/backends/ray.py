@@ -8,20 +8,21 @@ from __future__ import annotations
 
 import threading
 from collections import Counter
-from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Collection, Mapping, Sequence
+from itertools import count
 from time import monotonic, monotonic_ns
 from typing import Any
 
 import cloudpickle
 import ray
 from ray.util.client import ray as ray_client
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from torchrl_ext.batch import to_numpy
 from torchrl_ext.collectors.backends.ray_actor import Actor, Report
-from torchrl_ext.collectors.protocol import control as c
 from torchrl_ext.collectors.protocol.channel import Backend, WorkerHandle
-from torchrl_ext.collectors.protocol.messages import CLOSE_REQUEST, Failure, WorkerSpec
+from torchrl_ext.collectors.protocol.control import Phase
+from torchrl_ext.collectors.protocol.messages import WorkerSpec
 from torchrl_ext.collectors.protocol.weights import Weights
 
 _SETTLE_S = 0.1  # the longest that a preempted batch waits for the steps still on their way
@@ -33,8 +34,6 @@ _OUR_OPTIONS = {"max_concurrency": 4, "max_restarts": 0, "max_task_retries": 0, 
 
 
 class RayBackend(Backend):
-    shares_files = False
-
     def __init__(self, options: Sequence[Mapping[str, Any]], copies: int) -> None:
         if not ray.is_initialized():
             raise RuntimeError('backend="ray" uses the cluster that you are connected to; call ray.init() first')
@@ -46,10 +45,6 @@ class RayBackend(Backend):
         self.weights: dict[int, Any] = {}
         self.lock = threading.RLock()  # a free run's thread and the learner's both send control words
         self._looked = monotonic()
-        blank = c.ControlBlock()
-        before = blank.array[: c.STATUS_END].copy()
-        blank.shift_clock(1)
-        self.is_time = blank.array[: c.STATUS_END] - before
 
     def check_connection(self) -> None:
         """Without one, Ray's functions would start a new cluster."""
@@ -88,24 +83,28 @@ class RayBackend(Backend):
             return
         try:
             for handle in handles:
-                handle.request(CLOSE_REQUEST)
+                handle.ask_to_close()
             # One that raised is closing its envs already; one that is lost or hangs cannot.
             left = _unfinished([handle for handle in handles if handle.hello and not handle.failure], _BUSY_GRACE_S)
             self.wait(left, 0)
             raised = [handle for handle in handles if handle.failure and handle.failure.traceback]
-            _unfinished(list({*raised, *(handle for handle in left if handle.words[c.PHASE] == c.CLOSE)}), timeout)
+            _unfinished(list({*raised, *(handle for handle in left if handle.control.phase is Phase.CLOSE)}), timeout)
         finally:
             for handle in handles:
                 ray.kill(handle.actor)
 
-    def changing_weights(self) -> AbstractContextManager[Any]:
-        return self.lock
-
-    def store_weights(self, region: int, weights: Weights) -> Weights:
+    def store_weights(self, weights: Weights, held: Collection[int]) -> tuple[int, Weights]:
         self.check_connection()
         stored = {name: tensor.detach().to("cpu", copy=True) for name, tensor in weights.items()}
-        self.weights[region] = ray.put({name: (to_numpy(t), t.dtype) for name, t in stored.items()})
-        return stored
+        reference = ray.put({name: (to_numpy(t), t.dtype) for name, t in stored.items()})
+        region = next(region for region in count() if region not in held)
+        with self.lock:
+            self.weights[region] = reference
+        return region, stored
+
+    def close(self) -> None:
+        super().close()
+        self.weights.clear()
 
     def announce_weights(self, handles: Sequence[RayHandle]) -> None:
         for handle in handles:
@@ -121,11 +120,11 @@ class RayHandle(WorkerHandle):
         self.pinged_since = 0.0
         self._sent = self._arrived = self._ping = 0  # numbers of control messages
         self._absorbed = 0
-        self._weights_id = self._weights_from = 0  # the latest weights sent, and the first message that had them
+        self._offer, self._weights_from = self.control.offered, 0  # the latest sent, and the first message with it
         self._reported = self._pinged_at = monotonic_ns()
         self._offset: int | None = None  # from the actor's clock to this one
-        options = {"scheduling_strategy": "SPREAD", **backend.options[spec.worker], **_OUR_OPTIONS}
-        self.actor = backend.actor_class.options(**options).remote(cloudpickle.dumps(spec), settings.one_episode)
+        options = {"scheduling_strategy": _placement(), **backend.options[spec.worker], **_OUR_OPTIONS}
+        self.actor = backend.actor_class.options(**options).remote(cloudpickle.dumps(spec))
         self.reports = self.actor.reports.remote(self._tick)
 
     @property
@@ -137,8 +136,8 @@ class RayHandle(WorkerHandle):
         """When the control block is last known to have held: a change would have been reported by now."""
         return self._reported + int(1e9 * max(self.silence - self._tick - _TRANSIT_S, 0))
 
-    def unresponsive(self) -> bool:
-        return self.silence > _OVERDUE_S
+    def frozen_since(self) -> int | None:
+        return self._reported if self.silence > _OVERDUE_S else None
 
     def watch(self) -> None:
         """Silence means no change, unless an env holds the GIL or the network is down. A ping tells which."""
@@ -146,13 +145,11 @@ class RayHandle(WorkerHandle):
             return
         if self.silence > _PING_AFTER_S and not self.pinged:
             self.wake(ping=True)
-        if self.unresponsive() and self.words[c.PHASE] in (c.IDLE, c.POLICY):
-            self.words[c.PHASE], self.words[c.SINCE] = c.STEP, self._pinged_at
         self.announce_weights()
 
     def announce_weights(self) -> None:
         """One update at a time, so that none pile up. A worker without a row hears of it with its next."""
-        if self.words[c.WEIGHTS_ID] != self._weights_id and not self.pinged and self.control.limit.any():
+        if self.control.offered != self._offer and not self.pinged and self.control.has_row:
             self.wake(ping=True)
 
     def wake(self, ping: bool = False) -> None:
@@ -164,13 +161,13 @@ class RayHandle(WorkerHandle):
             if ping:
                 self.pinged_since = self.pinged_since if self.pinged else monotonic()
                 self._ping, self._pinged_at = self._sent, monotonic_ns()
-            limit, commands = self.control.limit.tobytes(), self.words[: c.CONTROL_END].tobytes()
-            if self.words[c.WEIGHTS_ID] != self._weights_id:
-                self._weights_id, self._weights_from = self.words[c.WEIGHTS_ID], self._sent
+            offer, orders = self.control.export_orders()
+            if offer != self._offer:
+                self._offer, self._weights_from = offer, self._sent
             # Messages can overtake each other, so each names the weights until one is known to have arrived.
             # Inside a list, Ray does not fetch them for the call.
-            weights = [self._backend.weights[self.words[c.REGION]]] if self._arrived < self._weights_from else []
-            self.actor.steer.remote(self._sent, commands, limit, weights, self._ping)
+            weights = [self._backend.weights[offer.region]] if self._arrived < self._weights_from else []
+            self.actor.steer.remote(self._sent, orders, weights, self._ping)
 
     def post(self, pickled: bytes) -> None:
         self._backend.check_connection()
@@ -190,7 +187,7 @@ class RayHandle(WorkerHandle):
         if report.chunk:
             assert self.ring
             report.chunk.append_to(self.ring)
-        self.control.array[report.words] = report.values + offset * self._backend.is_time[report.words]
+        self.control.import_status(report.words, report.values, offset)
         self._absorbed, self._arrived = report.number, report.controlled
         self._reported, self.silence = report.now + offset, 0.0
         return not self.failure
@@ -205,7 +202,7 @@ class RayHandle(WorkerHandle):
         return self._offset
 
     def _fail(self, summary: str) -> bool:
-        self.failure = Failure(c.PHASES[self.words[c.PHASE]], summary)
+        self.lost(summary)
         return False
 
 
@@ -213,6 +210,12 @@ def _unfinished(handles: Sequence[RayHandle], timeout: float) -> list[RayHandle]
     """The workers that have not ended within `timeout` seconds."""
     ends = {handle.reports.completed(): handle for handle in handles}
     return [ends[end] for end in ray.wait(list(ends), num_returns=len(ends), timeout=timeout)[1]]
+
+
+def _placement() -> Any:
+    """Inside a placement group, such as a Ray Tune trial's, the resources that are free are the group's."""
+    group = ray.util.get_current_placement_group()
+    return PlacementGroupSchedulingStrategy(group) if group else "SPREAD"
 
 
 def _connection() -> tuple[str, str] | None:
@@ -224,7 +227,11 @@ def _connection() -> tuple[str, str] | None:
 
 def _check_options(options: Sequence[Mapping[str, Any]], copies: int) -> None:
     """Ray would leave an actor that it cannot place waiting forever."""
-    nodes = [Counter(node["Resources"]) for node in ray.nodes() if node["Alive"]]
+    group = ray.util.get_current_placement_group()
+    if group and not any("scheduling_strategy" in own for own in options if isinstance(own, Mapping)):
+        place, whole, nodes = "bundle", "placement group", [Counter[str](own) for own in group.bundle_specs]
+    else:
+        place, whole, nodes = "node", "cluster", [Counter(node["Resources"]) for node in ray.nodes() if node["Alive"]]
     needed: Counter[str] = Counter()
     for worker, own in enumerate(options):
         if not isinstance(own, Mapping):
@@ -234,8 +241,8 @@ def _check_options(options: Sequence[Mapping[str, Any]], copies: int) -> None:
         wanted = {"CPU": own.get("num_cpus"), "GPU": own.get("num_gpus"), "memory": own.get("memory")}
         wanted = {name: amount for name, amount in {**wanted, **(own.get("resources") or {})}.items() if amount}
         if not any(node >= Counter(wanted) for node in nodes):
-            raise ValueError(f"remote_configs asks for {wanted} for worker {worker}, which no node has")
+            raise ValueError(f"remote_configs asks for {wanted} for worker {worker}, which no {place} has")
         needed.update(wanted)
     for name, amount in needed.items():
         if amount * copies > (total := sum(node[name] for node in nodes)) + 1e-6:
-            raise ValueError(f"remote_configs asks for {amount * copies:g} {name} in all; the cluster has {total:g}")
+            raise ValueError(f"remote_configs asks for {amount * copies:g} {name} in all; the {whole} has {total:g}")

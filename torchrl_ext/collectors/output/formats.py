@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 import torch
 from tensordict import LazyStackedTensorDict, TensorDictBase
 
-from torchrl_ext.batch import DONE, MASK, TRAJ_IDS
+from torchrl_ext.batch import DONE, MASK, TRAJ_IDS, Key
 from torchrl_ext.collectors.output.block import Block, Row, gather, join
+from torchrl_ext.collectors.output.feed import Feed
 from torchrl_ext.collectors.output.recycler import Recycler
 
 
@@ -24,7 +27,9 @@ class Format:
     set_truncated: bool = False
     trajs_per_batch: int | None = None
     traj_format: str = "padded"
+    whole_episodes: bool = False  # only finished episodes are delivered
     postproc: Callable[[TensorDictBase], TensorDictBase] | None = None
+    post_collect_hook: Callable[[TensorDictBase], Any] | None = None
     device: torch.device | None = None
 
     @property
@@ -40,6 +45,12 @@ class Formatter:
         self._open: dict[tuple[int, int], list[Block]] = {}
         self._whole: list[Block] = []
         self.memory = Recycler()
+        self.homes: Callable[[], Mapping[Key, torch.device]] = dict  # keys that go back to the device that made them
+
+    def release(self) -> None:
+        self.memory, self.homes = Recycler(), dict
+        self._open.clear()
+        self._whole.clear()
 
     def blocks(self, rows: Sequence[Row]) -> list[Block]:
         """One block for all the rows if they are alike, else one for each."""
@@ -54,24 +65,43 @@ class Formatter:
             block.cut_ends()
         return blocks
 
-    def batches(self, rows: Sequence[Row]) -> list[TensorDictBase]:
-        format = self.format
-        if format.trajs_per_batch:
-            made = [self._trajectories(episodes) for episodes in self.episodes(rows, format.trajs_per_batch)]
-        elif format.stacked:
+    def batches(self, rows: Sequence[Row]) -> list[Callable[[], TensorDictBase]]:
+        """A function that makes each batch. If one is interrupted, it can be called again until the rings move on."""
+        if size := self.format.trajs_per_batch:
+            return [partial(self._trajectories, episodes) for episodes in self.episodes(rows, size)]
+        return [partial(self._batch, rows)]
+
+    def _batch(self, rows: Sequence[Row]) -> TensorDictBase:
+        if self.format.stacked:
             parts = [(block.pad() if self.bubbles else block).tensordict() for block in self.blocks(rows)]
-            made = parts if len(parts) == 1 else [LazyStackedTensorDict(*parts, stack_dim=0)]
-        elif format.split_trajs:
+            return self.finish(parts[0] if len(parts) == 1 else LazyStackedTensorDict(*parts, stack_dim=0))
+        if self.format.split_trajs:
             steps = join([block.real() for block in self.blocks(rows)])
-            made = [steps.regroup(np.diff(_bounds(steps.arrays[TRAJ_IDS][0]))).pad().tensordict()]
-        else:
-            made = [self._concatenated(rows).tensordict()]
-        return [self.finish(batch) for batch in made]
+            return self.finish(steps.regroup(np.diff(_bounds(steps.arrays[TRAJ_IDS][0]))).pad().tensordict())
+        return self.finish(self._concatenated(rows).tensordict())
+
+    def write(self, feed: Feed, rows: Sequence[Row]) -> None:
+        format = self.format
+        finish = self.finish if format.postproc or format.post_collect_hook else None
+        if not format.whole_episodes:
+            for block in self.blocks(rows):
+                feed.write(block, finish)
+            return
+        for episodes in self.episodes(rows, None):
+            for block in episodes if len(feed.shards) > 1 else [join(episodes)]:
+                feed.write(block, finish)
 
     def finish(self, batch: TensorDictBase) -> TensorDictBase:
-        if self.format.device is not None:
-            batch = batch.to(self.format.device)
-        return batch if self.format.postproc is None else self.format.postproc(batch)
+        format = self.format
+        if format.device is not None:
+            batch = batch.to(format.device)
+        for key, device in self.homes().items():
+            if key in batch.keys(True):
+                batch.set(key, batch.get(key).to(device))
+        batch = batch if format.postproc is None else format.postproc(batch)
+        if format.post_collect_hook:
+            format.post_collect_hook(batch)
+        return batch
 
     def _concatenated(self, rows: Sequence[Row]) -> Block:
         blocks, shape = self.blocks(rows), rows[0].shape
@@ -111,8 +141,9 @@ class Formatter:
     def _trajectories(self, episodes: list[Block]) -> TensorDictBase:
         steps = join(episodes)
         if self.format.traj_format == "cat":
-            return steps.tensordict().contiguous()
-        return steps.regroup(np.array([episode.arrays[MASK].size for episode in episodes])).pad().tensordict()
+            return self.finish(steps.tensordict().contiguous())
+        lengths = np.array([episode.arrays[MASK].size for episode in episodes])
+        return self.finish(steps.regroup(lengths).pad().tensordict())
 
 
 def _bounds(ids: np.ndarray) -> np.ndarray:

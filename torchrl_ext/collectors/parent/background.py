@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
-import os
 import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from torchrl_ext.collectors.output.block import Row
 from torchrl_ext.collectors.output.feed import Feed
-from torchrl_ext.collectors.parent.pool import WorkerPool, logger
-from torchrl_ext.collectors.parent.row import RowSlot
-from torchrl_ext.collectors.protocol import control as c
+from torchrl_ext.collectors.parent.gate import Gate
+from torchrl_ext.collectors.parent.row import RowSlot, RowState
+from torchrl_ext.collectors.parent.scheduler import Scheduler
+from torchrl_ext.collectors.parent.timeouts import logger
+from torchrl_ext.collectors.protocol.control import Mode
 
 _TICK_S = 0.02
 _CREDIT_S = 0.25  # how much work a worker that writes for itself is given at a time
@@ -23,39 +25,54 @@ _MOST_ROWS = 1 << 16
 _MOST_TIME_ON_WEIGHTS = 0.05
 
 
-class FreeRun:
-    """A thread that keeps granting rows until `budget` frames are written.
+@dataclass
+class Budget:
+    """Frames that are still to be written."""
 
-    With `direct`, workers write for themselves and are granted many rows at once. Otherwise each row passes
-    through `write` here before the next is granted, which bounds memory however slow the replay is.
+    total: float
+    random: int  # of which with random actions
+
+
+class Background:
+    """A thread that keeps granting rows until the budget is written. Each of its ticks is one call on the gate.
+
+    Without `write`, workers write for themselves and are granted many rows at once. Otherwise each row passes
+    through it before the next is granted, which bounds memory however slow the replay is.
     """
 
     def __init__(
         self,
-        pool: WorkerPool,
+        scheduler: Scheduler,
+        gate: Gate,
         feed: Feed,
-        write: Callable[[list[Row]], None],
-        direct: bool,
-        budget: float,
-        random_frames: int,
+        write: Callable[[list[Row]], None] | None,
+        budget: Budget,
         reset_each_row: bool,
         on_tick: Callable[[], None],
     ) -> None:
-        self.pool, self.feed, self._write, self.direct = pool, feed, write, direct
-        self._budget, self._random_frames = budget, random_frames
-        self._reset_each_row, self._on_tick, self.began = reset_each_row, on_tick, time.monotonic_ns()
-        self.error: BaseException | None = None
-        self.paused = False
-        self._chunk = max(slot.hello.length * slot.envs for slot in pool.slots)
-        self._credits = [(1, 0.0)] * len(pool.slots)  # rows granted last, and when
-        self._stop = threading.Event()
-        self._thread: threading.Thread | None = None
+        self.scheduler, self.pool, self.slots, self.feed = scheduler, scheduler.pool, scheduler.slots, feed
+        self._gate, self._write, self._budget = gate, write, budget
+        self._reset_each_row, self._on_tick = reset_each_row, on_tick
+        self.began = time.monotonic_ns()
+        self.error: BaseException | None = None  # that ended the run, until it is raised
+        self._ended = False
+        self._pauses = 0  # blocks that callers are in
+        self._credits = [(1, 0.0)] * len(self.slots)  # rows granted last, and when
         self._hook: Any = None
         self._writing = ExitStack()
-        self._writing.enter_context(feed.writing(self._chunk))
-        for handle in pool.handles if direct else ():
-            handle.control.saved[:] = handle.taken
-        self._go()
+
+    def start(self) -> None:
+        self._writing.enter_context(self.feed.writing(max(slot.hello.length * slot.envs for slot in self.slots)))
+        with self.pool.lock:
+            for slot in self.slots if self._write is None else ():
+                for handle in slot.handles:
+                    handle.control.write_from(handle.taken)
+                slot.mode = Mode.DIRECT
+        self._resume()
+        self.start_thread()
+
+    def start_thread(self) -> None:
+        threading.Thread(target=self._run, name="torchrl_ext collector", daemon=True).start()
 
     def refresh_after_optimizer_steps(self, refresh: Callable[[], None]) -> None:
         """Only the learner's thread can tell when its weights are whole: just after an optimizer's step."""
@@ -63,128 +80,117 @@ class FreeRun:
 
         def hook(*_: Any) -> None:
             nonlocal not_before
-            if (began := time.monotonic()) >= not_before and not self.pool.closed and os.getpid() == pid:
+            if (began := time.monotonic()) >= not_before and not self.pool.closed and self._gate.is_ours:
                 refresh()
                 not_before = began + (time.monotonic() - began) / _MOST_TIME_ON_WEIGHTS
 
-        pid = os.getpid()
         self._hook = register_optimizer_step_post_hook(hook)
-
-    def _go(self) -> None:
-        for slot in self.pool.slots:
-            slot.mode = c.DIRECT if self.direct else c.RELAYED
-            slot.resume()
-        self._start_thread()
-
-    def _start_thread(self) -> None:
-        self._stop.clear()
-        self._thread = threading.Thread(target=self._run, name="torchrl_ext collector", daemon=True)
-        self._thread.start()
-
-    def _join_thread(self) -> None:
-        self._stop.set()
-        if self._thread and self._thread is not threading.current_thread():
-            self._thread.join()
-        self._thread = None
-
-    @contextmanager
-    def suspended(self) -> Iterator[None]:
-        """Lend the pool to the calling thread. The workers go on with what they were granted."""
-        running = self._thread is not None
-        self._join_thread()
-        try:
-            yield
-        finally:
-            if running and not self.pool.closed:
-                self._start_thread()
 
     @contextmanager
     def pause(self) -> Iterator[None]:
         """Nothing is written inside the block. A step or a reset in progress is not waited for."""
-        if self.paused:
+        with ExitStack() as stack:
+            with self._gate.entered():
+                self._pauses += 1
+                stack.callback(self._unpause)
+                stack.enter_context(self.feed.pausing())
+                self._halt(keep_steps=True)
+                while any(handle.control.is_writing() for handle in self.pool.handles):
+                    self.pool.wait(0.001)
             yield
-            return
-        self._join_thread()
-        self.paused = True
-        try:
-            self._halt(c.PAUSED)
-            while any(handle.words[c.PHASE] == c.WRITE for handle in self.pool.handles) and not self.pool.closed:
-                self.pool.wait(0.001)
-            yield
-        finally:
-            self.paused = False
-            if not self.pool.closed and not self.error:
-                self._writing.enter_context(self.feed.writing(self._chunk))
-                self._go()
 
-    def _halt(self, mode: int) -> None:
+    def _unpause(self) -> None:
+        with self._gate.entered():
+            self._pauses -= 1
+            if not self._pauses and not self._ended:
+                self._resume()
+
+    def _resume(self) -> None:
         with self.pool.lock:
-            for slot in self.pool.slots:
-                slot.halt()
-                for handle in slot.handles:
-                    handle.words[c.MODE] = mode if self.direct else c.RELAYED
-                    handle.wake()
-        self._writing.close()
+            for slot in self.slots:
+                slot.resume()
 
-    def stop(self) -> None:
+    def _halt(self, keep_steps: bool) -> None:
+        with self.pool.lock:
+            for slot in self.slots:
+                slot.halt()
+                slot.order(Mode.PAUSED if keep_steps and slot.mode is Mode.DIRECT else slot.mode)
+                for handle in slot.handles:
+                    handle.wake()
+
+    def stop(self, write_rest: bool) -> None:
         """Write the unfinished rows too. Workers that write for themselves do so as they close."""
-        self._join_thread()
+        write_rest &= not self._pauses
+        self._ended = True
         if self._hook:
             self._hook.remove()
-        self._halt(c.PAUSED if self.paused else c.DIRECT)
-        if not self.direct and not self.error and not self.paused and not self.pool.closed:
-            self.pool.backend.settle([slot.active for slot in self.pool.slots if slot.active and slot.target])
-            for slot in self.pool.slots:
-                self._hand_in(slot)
+        self._halt(keep_steps=not write_rest)
+        if write_rest and self._write:
+            self._hand_in(self.slots, halt=True)
+
+    def close(self, error: BaseException | None) -> None:
+        """Tell the replay's learners that no more steps will come, and why."""
+        self._writing.__exit__(type(error) if error else None, error, None)
 
     def _run(self) -> None:
-        slots = self.pool.slots
-        try:
-            while not self._stop.is_set():
-                hungry = self.direct or self.feed.wait_to_write(_TICK_S)
-                with self.pool.lock:
-                    for slot in slots:
-                        slot.update()
-                for slot in sorted(slots, key=lambda slot: self._credits[slot.index][1]):  # longest waiting first
-                    if hungry and slot.target and self._finished(slot):
-                        self._hand_in(slot)
-                        hungry = self.direct or self.feed.wait_to_write(0)
-                    if not slot.target:
-                        self._grant(slot)
-                self._on_tick()
-                if self._budget <= 0 and all(not slot.target or slot.stalled(wait_reset=True) for slot in slots):
-                    self._halt(c.DIRECT)
-                    return
-                self.pool.wait(_TICK_S if hungry else 1e-4)
-        except BaseException as error:
-            self.error = error
-            logger.error("collection has stopped: %s", error)
-            self._halt(c.PAUSED)
+        while not self._ended:
+            with self._gate.entered():
+                try:
+                    self.tick()
+                except BaseException as error:
+                    if self.pool.backend.interrupted:
+                        return
+                    self.error, self._ended, self.pool.failed = error, True, True
+                    logger.error("collection has stopped: %s", error)
+                    self._halt(keep_steps=True)
+                    self.close(error)
 
-    def _finished(self, slot: RowSlot) -> bool:
-        """A row that is held up by a slow reset is written as it is."""
-        return slot.full() or slot.closed or (slot.frames() > 0 and slot.stalled(wait_reset=True))
+    def tick(self) -> None:
+        if self._ended or self._pauses:
+            if not self._ended:
+                self.scheduler.poll(_TICK_S)
+            return
+        hungry = self._write is None or self.feed.wait_to_write(_TICK_S)
+        for slot in sorted(self.slots, key=lambda slot: self._credits[slot.index][1]):  # longest waiting first
+            if hungry and _is_finished(slot):
+                self._hand_in([slot], halt=False)
+                hungry = self._write is None or self.feed.wait_to_write(0)
+            if slot.state is RowState.EMPTY:
+                self._grant(slot)
+        self._on_tick()
+        if self._budget.total <= 0 and not any(slot.filling and not slot.stalled(True) for slot in self.slots):
+            self._ended = True
+            self._halt(keep_steps=False)
+            self.close(None)
+        else:
+            self.scheduler.poll(_TICK_S if hungry else 1e-4)
 
-    def _hand_in(self, slot: RowSlot) -> None:
-        before = slot.tally.frames
-        spans, _ = slot.take()
-        self._budget -= slot.tally.frames - before
-        self._random_frames -= slot.tally.frames - before
-        if spans and not self.direct:
-            self._write([self.pool.row(slot, spans, False)])
+    def _hand_in(self, slots: list[RowSlot], halt: bool) -> None:
+        for row, frames in self.scheduler.finish(slots, halt):
+            self._budget.total -= frames
+            self._budget.random -= frames
+            if frames and self._write:
+                self._write([row])
 
     def _grant(self, slot: RowSlot) -> None:
-        slots = self.pool.slots
-        granted = sum(other.target * other.envs for other in slots if not other.stalled(wait_reset=True))
-        left, random = self._budget - granted, self._random_frames > granted
+        granted = sum(other.target * other.envs for other in self.slots if not other.stalled(wait_reset=True))
+        left, random = self._budget.total - granted, self._budget.random > granted
         if left <= 0:
             slot.halt()
             return
         rows, when = self._credits[slot.index]
-        rows = 2 * rows if time.monotonic() - when < _CREDIT_S / 2 else rows // 2
-        share = left / (2 * len(slots) * slot.hello.length * slot.envs)
-        rows = max(int(min(rows, share, _MOST_ROWS)), 1) if self.direct and not (random or self._reset_each_row) else 1
+        if self._write or random or self._reset_each_row:
+            rows = 1
+        else:
+            rows = 2 * rows if time.monotonic() - when < _CREDIT_S / 2 else rows // 2
+            share = left / (2 * len(self.slots) * slot.hello.length * slot.envs)
+            rows = max(int(min(rows, share, _MOST_ROWS)), 1)
         self._credits[slot.index] = rows, time.monotonic()
-        with self.pool.lock:
-            self.pool.abandon_episodes([slot.index] if self._reset_each_row else [])
-            slot.open(rows * slot.hello.length, random)
+        self.scheduler.begin(slot, random, self._reset_each_row, rows)
+
+
+def _is_finished(slot: RowSlot) -> bool:
+    """A row that is held up by a slow reset is written as it is."""
+    if not slot.filling:
+        return slot.state is RowState.ENDED
+    return slot.full() or (slot.frames() > 0 and slot.stalled(wait_reset=True))

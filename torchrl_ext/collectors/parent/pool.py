@@ -1,8 +1,7 @@
-"""All the workers of a collector: start them, collect their rows, ask them things, and notice their failures."""
+"""All the workers of a collector: start them, ask them things, restart them and end them."""
 
 from __future__ import annotations
 
-import logging
 import pickle
 import threading
 from collections.abc import Hashable, Iterable, Mapping, Sequence
@@ -12,37 +11,34 @@ from typing import Any
 import cloudpickle
 import numpy as np
 
-from torchrl_ext.collectors.output.block import Row
+from torchrl_ext.collectors import signals
 from torchrl_ext.collectors.parent.row import RowSlot
-from torchrl_ext.collectors.parent.rule import BatchRule
-from torchrl_ext.collectors.protocol import control as c
+from torchrl_ext.collectors.parent.timeouts import Timeouts, logger
 from torchrl_ext.collectors.protocol.channel import Backend, WorkerHandle
-from torchrl_ext.collectors.protocol.messages import Example, Failure, Reply, Request, WorkerError, WorkerSpec
+from torchrl_ext.collectors.protocol.control import Mode, Phase
+from torchrl_ext.collectors.protocol.messages import Failure, Reply, Request, Settings, WorkerError, WorkerSpec
 
-logger = logging.getLogger("torchrl_ext")
-
-MAX_RESTARTS = 5  # in a row, each failing before it has filled a row or finished an episode
-SILENCE_LOGGED_S = 60.0
-_LEAST_BUILD_TIMEOUT_S = 60.0  # a constructor imports and loads things, which a step does not
-_RESET_CHECK_S = 0.01
+MAX_RESTARTS = 5  # in a row, each failing before it has delivered a row or an episode
 
 Place = tuple[int, int]  # a worker, and which of its copies: 0, or a spare
 
 
 class WorkerPool:
-    def __init__(self, backend: Backend, restart: bool) -> None:
-        self.backend, self.restart = backend, restart
+    """`wait` is the one place where the parent blocks. All is whole there, so signal handlers run in it."""
+
+    def __init__(self, backend: Backend, settings: Settings, restart: bool) -> None:
+        self.backend, self.settings, self.restart = backend, settings, restart
         self.slots: list[RowSlot] = []
         self.handles: list[WorkerHandle] = []
-        self.lock = threading.RLock()  # held to replace a worker, or to change its weights
+        self.lock = threading.RLock()  # held briefly, to change or read the slots, the handles or their weights
         self.closed = False
+        self.failed = False  # it cannot go on, and has raised why
         self.seed: int | None = None
-        self._history: dict[int, dict[Hashable, Request]] = {}
-        self._logged: dict[int, int] = {}
+        self._timeouts = Timeouts(settings.timeout)
+        self._history: dict[int, dict[Hashable, Request]] = {}  # what each worker's successor has to repeat
 
     def start(self, specs: Sequence[Sequence[WorkerSpec]], rejoin: bool) -> None:
         """Returns when every env is built. `specs[i]` has worker i's spec and those of its spares."""
-        self.settings = specs[0][0].settings
         for index, own in enumerate(specs):
             for spec in own:
                 self.handles.append(self.backend.start(spec))
@@ -50,76 +46,44 @@ class WorkerPool:
         while not all(handle.hello for handle in self.handles):
             self.wait()
         for slot in self.slots:
-            assert slot.handles[0].hello
-            slot.introduce(slot.handles[0].hello)
-        self.length = max(slot.hello.length for slot in self.slots)
+            slot.introduce()
         if self.settings.rows_may_be_short and len({slot.hello.env_layout for slot in self.slots}) > 1:
             # Unlike envs cannot lend each other a step for a row that is still in its first reset.
             examples = self.ask(dict.fromkeys(self.places(spares=False), Request("example")))
             for (worker, _), example in examples.items():
                 self.slots[worker].example = example
 
-    def stop(self, timeout: float = 5.0) -> None:
-        if not self.closed:
-            self.closed = True
-            for slot in self.slots:
-                slot.halt()
-            self.backend.stop(self.handles, timeout)
-            for slot in self.slots:
-                slot.release()
-
-    # Rows.
-
-    def collect(self, rule: BatchRule, random: bool) -> list[Row]:
-        slots = self.slots
-        for slot in slots:
-            slot.open(slot.hello.length, random, rule.min_steps)
-        while True:
-            self.wait(_RESET_CHECK_S if rule.wait_reset or not all(slot.active for slot in slots) else None)
-            for slot in slots:
-                slot.update()
-            if rule(slots) and all(self._can_show(slot) for slot in slots):
-                break
-        cut_short = [slot.active for slot in slots if slot.active and not slot.full()]
-        for slot in slots:
+    def stop(self, timeout: float) -> None:
+        if self.closed:
+            return
+        self.closed = True
+        self._timeouts.stop()
+        for slot in self.slots:
             slot.halt()
-        self.backend.settle(cut_short)
-        frames = [slot.tally.frames for slot in slots]
-        taken = [slot.take() for slot in slots]
-        for slot, before in zip(slots, frames):
-            slot.tally.bubble_frames += self.length * slot.envs - (slot.tally.frames - before)
-        return [self.row(slot, *own) for slot, own in zip(slots, taken)]
+        try:
+            self.backend.stop(self.handles, timeout)
+        finally:
+            with self.lock:
+                for slot in self.slots:
+                    slot.release()
+                for handle in self.handles:
+                    handle.ring = None
+                    handle.control.release()
+                self.backend.close()
 
-    def row(self, slot: RowSlot, spans: list[Any], needs_filler: bool) -> Row:
-        index, shape = slot.index, slot.hello.shape
-        if slot.latest:
-            return Row(index, slot.latest.ring.layout, shape, spans, slot.latest.last() if needs_filler else None)
-        # No step yet: repeat the worker's first observation, or else a step of a worker with a like env.
-        example = self._example(slot)
-        twin = next((other.latest for other in self._twins(slot) if other.latest), None)
-        if twin and not (example and example.layout == twin.ring.layout):
-            return Row(index, twin.ring.layout, shape, [], twin.last())
-        assert example
-        return Row(index, example.layout, shape, [], example.arrays)
+    def check_open(self) -> None:
+        if self.closed or self.backend.interrupted:
+            raise RuntimeError("the collector has been shut down")
 
-    def _example(self, slot: RowSlot) -> Example | None:
-        examples = [*(handle.example for handle in slot.handles), slot.example]
-        return next(filter(None, examples), None)
-
-    def _twins(self, slot: RowSlot) -> Iterable[RowSlot]:
-        like = slot.hello.shape, slot.hello.env_layout
-        return (other for other in self.slots if (other.hello.shape, other.hello.env_layout) == like)
-
-    def _can_show(self, slot: RowSlot) -> bool:
-        """Whether the keys of this slot's row are known."""
-        if slot.latest or slot.frames() or self._example(slot):
-            return True
-        return any(other.latest or other.frames() for other in self._twins(slot))
+    def frames(self) -> int:
+        """Frames that have reached a batch or the replay."""
+        with self.lock:
+            return sum(slot.delivered() for slot in self.slots)
 
     def abandon_episodes(self, workers: Iterable[int]) -> None:
         for worker in workers:
             for handle in self.slots[worker].handles:
-                handle.words[c.RESETS] += 1
+                handle.control.abandon_episodes()
                 handle.wake()
 
     # Requests.
@@ -127,95 +91,92 @@ class WorkerPool:
     def ask(self, requests: Mapping[Place, Request], remember: Hashable = None) -> dict[Place, Any]:
         """The workers' answers. A restarted worker gets the latest request of each name to `remember` again."""
         pickled = {place: cloudpickle.dumps(request) for place, request in requests.items()}
-        asked: dict[Place, WorkerHandle] = {}
-        while True:
-            handles = {(worker, copy): self.slots[worker].handles[copy] for worker, copy in requests}
-            for place, handle in handles.items():
-                if handle.hello and asked.get(place) is not handle:
-                    asked[place] = handle
-                    handle.request(pickled[place])
-            if asked == handles and all(handle.answers == handle.words[c.REQUESTS_SENT] for handle in handles.values()):
-                break
-            self.wait()
-        for place, handle in handles.items():
-            if remember and self.restart and isinstance(handle.answer, Reply):
-                history = self._history.setdefault(handle.spec.serial, {})
-                history.pop(remember, None)
-                history[remember] = requests[place]
-        return {place: _unwrap(handle) for place, handle in handles.items()}
+        asked: dict[Place, tuple[WorkerHandle, int]] = {}
+        try:
+            while not self._ask_current_workers(pickled, asked):
+                self.wait()
+        finally:
+            answers = {place: handle.answers.pop(number) for place, (handle, number) in asked.items()}
+            for place, answer in answers.items() if remember and self.restart else ():
+                if not isinstance(answer, Failure):  # if the wait was interrupted, the worker still does it
+                    history = self._history.setdefault(asked[place][0].spec.serial, {})
+                    history.pop(remember, None)
+                    history[remember] = requests[place]
+        return {place: _unwrap(place[0], answers[place]) for place in requests}
+
+    def _ask_current_workers(self, pickled: dict[Place, bytes], asked: dict[Place, tuple[WorkerHandle, int]]) -> bool:
+        """Send each request that the worker in its place has not had. Returns whether all are answered."""
+        answered = True
+        for (worker, copy), request in pickled.items():
+            handle = self.slots[worker].handles[copy]
+            known, number = asked.get((worker, copy), (None, 0))
+            if known is not handle and handle.hello:
+                asked[worker, copy] = handle, handle.request(request)
+            answered &= known is handle and handle.answers[number] is not None
+        return answered
 
     def places(self, spares: bool = True) -> list[Place]:
         """Every worker, and then their spares."""
         copies = len(self.slots[0].handles) if spares else 1
         return [(worker, copy) for copy in range(copies) for worker in range(len(self.slots))]
 
-    # Failures.
+    # Waiting, and failures.
 
     def wait(self, timeout: float | None = None) -> None:
         """Wait for news from any worker, and deal with failures."""
-        self.backend.wait(self.handles, timeout or min(0.25, (self.settings.timeout or 1) / 4))
-        for handle in list(self.handles):
-            if handle.failure or self._timed_out(handle):
-                self._fail(handle)
+        self.check_open()
+        try:
+            self.backend.wait(self.handles, timeout or self._timeouts.check_every)
+            for handle in list(self.handles):
+                self._timeouts.check(handle)
+                if handle.failure:
+                    self._replace(handle, handle.failure)
+        except Exception:
+            self.failed = True
+            raise
+        signals.let_in()
+        self.check_open()
 
-    def _timed_out(self, handle: WorkerHandle) -> bool:
-        words, timeout = handle.words, self.settings.timeout
-        phase = words[c.PHASE]
-        if phase == c.IDLE and not handle.unresponsive():
-            return False
-        since = max(words[c.SINCE], words[c.BEAT])
-        silent = (handle.now() - since) / 1e9
-        if timeout and phase not in (c.POLICY, c.WRITE):
-            timeout = max(timeout, _LEAST_BUILD_TIMEOUT_S) if phase == c.BUILD else timeout
-            if silent > timeout:
-                handle.failure = Failure(c.PHASES[phase], f"timed out after {timeout:g} s")
-        elif silent > SILENCE_LOGGED_S and abs(self._logged.get(handle.spec.serial, 0) - since) > 1e9:
-            self._logged[handle.spec.serial] = since
-            logger.warning("worker %d has been in its %s for %.0f s", handle.spec.worker, c.PHASES[phase], silent)
-        return handle.failure is not None
-
-    def _fail(self, handle: WorkerHandle) -> None:
-        assert handle.failure
-        spec, words = handle.spec, handle.words
-        worked = words[c.FINISHED] or (handle.hello and handle.control.produced.max() >= handle.hello.length)
-        failures = 1 if worked else handle.failures_before + 1
-        if not self.restart or failures > MAX_RESTARTS:
-            note = f" (restarted {MAX_RESTARTS} times without progress)" if self.restart else ""
-            raise _error(handle, handle.failure, note) from handle.cause
-        logger.warning("restarting %s", _error(handle, handle.failure))
+    def _replace(self, old: WorkerHandle, failure: Failure) -> None:
+        spec = old.spec
+        if not self.restart or (failure.phase is Phase.WRITE and failure.traceback):  # the replay's, not the worker's
+            raise _error(spec.worker, failure) from old.cause
+        failures = 1 if self._has_worked(old) else old.failures_before + 1
+        if failures > MAX_RESTARTS:
+            raise _error(spec.worker, failure, f" (restarted {MAX_RESTARTS} times without progress)") from old.cause
+        logger.warning("restarting %s", _error(spec.worker, failure))
         history = list(self._history.get(spec.serial, {}).values())
         if self.seed is not None:
             seed = np.random.SeedSequence([self.seed, spec.serial, spec.restarts + 1]).generate_state(1)
             history.append(Request("seed", (int(seed[0]), False)))
+        self.backend.stop([old], 1.0 if failure.traceback else 0)
+        new = self.backend.start(replace(spec, restarts=spec.restarts + 1, history=tuple(history)))
+        new.failures_before = failures
         with self.lock:
-            self.backend.stop([handle], 1.0 if handle.failure.traceback else 0)
-            self.handles.remove(handle)
-            spec = replace(spec, restarts=spec.restarts + 1, history=tuple(history))
-            new = self.backend.start(spec)
-            new.failures_before = failures
-            new.words[c.FIRST_EPISODE] = words[c.FIRST_EPISODE] + words[c.STARTED]
-            for word in (c.REGION, c.VERSION, c.WEIGHTS_ID):
-                new.words[word] = words[word]
-            self.handles.append(new)
-            self.slots[spec.worker].replace(handle, new)
-            new.wake()
+            new.control.succeed(old.control)
+            self.handles[self.handles.index(old)] = new
+            self.slots[spec.worker].replace(old, new)
+        new.wake()
+
+    def _has_worked(self, handle: WorkerHandle) -> bool:
+        control = handle.control
+        steps = control.produced() if self.slots[:1] and self.slots[0].mode is Mode.RELAYED else control.saved()
+        return bool(handle.hello and steps.any() and (control.episodes_ended or steps.max() >= handle.hello.length))
 
 
-def _error(handle: WorkerHandle, failure: Failure, note: str = "") -> WorkerError:
-    worker = handle.spec.worker
-    where = "while idle" if failure.phase == "idle" else f"in its {failure.phase}"
+def _error(worker: int, failure: Failure, note: str = "") -> WorkerError:
+    where = "while idle" if failure.phase is Phase.IDLE else f"in its {failure.phase.label}"
     message = f"worker {worker} failed {where}{note}: {failure.summary}\n\n{failure.traceback}".rstrip()
-    return WorkerError(message, worker, failure.phase)
+    return WorkerError(message, worker, failure.phase.label)
 
 
-def _unwrap(handle: WorkerHandle) -> Any:
-    answer = handle.answer
+def _unwrap(worker: int, answer: Reply | Failure | None) -> Any:
     if isinstance(answer, Reply):
         return pickle.loads(answer.value)
     assert answer
     if answer.summary.startswith("AttributeError"):
-        raise _MissingAttribute(str(_error(handle, answer)), handle.spec.worker, answer.phase)
-    raise _error(handle, answer)
+        raise _MissingAttribute(str(_error(worker, answer)), worker, answer.phase.label)
+    raise _error(worker, answer)
 
 
 class _MissingAttribute(WorkerError, AttributeError):

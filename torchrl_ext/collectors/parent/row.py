@@ -3,87 +3,104 @@
 from __future__ import annotations
 
 import math
+from enum import Enum, auto
 from time import monotonic_ns
 
 import numpy as np
 
 from torchrl_ext.collectors.parent.stats import Tally
-from torchrl_ext.collectors.protocol import control as c
 from torchrl_ext.collectors.protocol.channel import WorkerHandle
+from torchrl_ext.collectors.protocol.control import Mode, Phase
 from torchrl_ext.collectors.protocol.messages import RESET_GRACE_NS, Example, Hello
 from torchrl_ext.collectors.protocol.ring import Span
+
+_UNRESPONSIVE_NS = 1_000_000_000
+
+
+class RowState(Enum):
+    EMPTY = auto()  # between rows
+    AWAITED = auto()  # being filled, and the batch waits for it
+    LATE = auto()  # being filled, but a restart or slow resets have held it up, so the batch does not wait
+    ENDED = auto()  # it may hold one episode only, and that has ended
 
 
 class RowSlot:
     """`open` grants the row to a worker, `update` passes it on, `halt` stops it, and `take` empties it."""
 
     hello: Hello
+    envs: int
+    _held: np.ndarray  # steps in `_spans`, for each counter
 
     def __init__(self, index: int, handles: list[WorkerHandle], rejoin: bool) -> None:
         self.index, self.handles, self.rejoin = index, handles, rejoin
         self.tally = Tally()
-        self.mode = c.RELAYED
-        self.active: WorkerHandle | None = None
-        self.target = 0  # steps per env that the row should get; 0 between rows
-        self.closed = False  # its one episode has ended
-        self.not_awaited = False  # the batch does not wait for it
-        self.latest: Span | None = None
+        self.state, self.mode = RowState.EMPTY, Mode.RELAYED
+        self.active: WorkerHandle | None = None  # the worker whose turn it is
+        self.target = 0  # steps per env that the row should get
+        self.latest: Span | None = None  # the last steps that were taken
         self.example: Example | None = None
         self._queue = list(handles)  # longest out of turn first
-        self._spans: list[Span] = []
-        self._running = self._random = False
-        self._notify_at = self._lost = self._reset_before = self._opened = 0
-        self._vacant_since = monotonic_ns()
+        self._spans: list[Span] = []  # from the workers that have had their turn in this row
+        self._halted = False  # no grant is made, whatever the state
+        self._random, self._notify_at = False, 0  # the settings of this row's grants
+        self._opened = self._vacant_since = monotonic_ns()
+        self._vacant_for = 0  # nanoseconds in this row without a worker
+        self._reset_before = 0  # the active worker's time in resets at its grant
 
-    def introduce(self, hello: Hello) -> None:
-        self.hello, self.envs = hello, math.prod(hello.shape)
-        self._held = np.zeros(hello.counters, np.int64)
+    def introduce(self) -> None:
+        """Once the workers have said what their envs are."""
+        assert self.handles[0].hello
+        self.hello = self.handles[0].hello
+        self.envs, self._held = math.prod(self.hello.shape), np.zeros(self.hello.counters, np.int64)
 
-    def open(self, steps: int, random: bool, min_steps: int = 0) -> None:
-        self.target, self._random = steps, random
+    @property
+    def filling(self) -> bool:
+        return self.state is RowState.AWAITED or self.state is RowState.LATE
+
+    def open(self, steps: int, random: bool, min_steps: int) -> None:
+        self.state, self.target, self._random = RowState.AWAITED, steps, random
         self._notify_at = steps - min_steps if min_steps else 0
-        self.closed = self.not_awaited = False
-        self._lost, self._opened = 0, monotonic_ns()
+        self._vacant_for, self._opened = 0, monotonic_ns()
         self.resume()
 
     def resume(self) -> None:
-        self._running = True
-        for handle in self.handles:
-            if not handle.words[c.AWAKE] or handle.words[c.MODE] != self.mode:
-                handle.words[c.AWAKE], handle.words[c.MODE] = True, self.mode
-                handle.wake()
+        self._halted = False
+        self.order(self.mode)
         before = self.active
         self.update()
-        if before and self.active is before:
+        if before and self.active is before and self.filling:
             self._grant(before)
 
+    def order(self, mode: Mode) -> None:
+        for handle in self.handles:
+            if handle.control.activate(mode):
+                handle.wake()
+
     def update(self) -> None:
-        handle = self.active
-        if handle and handle.words[c.HANDOVERS] != handle.words[c.HANDOVERS_SEEN]:
-            self._release()
-            self.closed = not self.rejoin and bool(self._held.any())
-        if self.active is None and self._running and self.target and not self.closed and not self.full():
-            alone = len(self.handles) == 1
-            for handle in self._queue:
-                if handle.hello and (handle.words[c.READY] or (alone and not handle.spec.restarts)):
-                    self._lost += monotonic_ns() - max(self._vacant_since, self._opened)
-                    self.active = handle
-                    handle.words[c.HANDOVERS_SEEN] = handle.words[c.HANDOVERS]
-                    self._grant(handle)
-                    break
+        if self.active and self.active.control.has_handed_over():
+            self._end_turn(self.active)
+            if self.filling and not self.rejoin and self._held.any():
+                self.state = RowState.ENDED
+        if self.active is None and self.filling and not self._halted and not self.full():
+            self._begin_turn()
+
+    def _begin_turn(self) -> None:
+        for handle in self._queue:
+            alone = len(self.handles) == 1 and not handle.spec.restarts  # it resets as soon as it has the row
+            if handle.hello and (alone or handle.control.ready):
+                self._vacant_for += monotonic_ns() - max(self._vacant_since, self._opened)
+                self.active = handle
+                handle.control.accept_handover()
+                self._grant(handle)
+                return
 
     def _grant(self, handle: WorkerHandle) -> None:
-        words = handle.words
-        words[c.RANDOM], words[c.NOTIFY_AT] = self._random, self._notify_at
-        words[c.GRANT] += 1
-        handle.control.limit[:] = handle.taken + (self.target - self._held)
+        handle.control.grant(handle.taken + (self.target - self._held), self._random, self._notify_at)
         handle.wake()
-        self._reset_before = handle.control.time_in(c.RESET, handle.now())
+        self._reset_before = handle.control.time_in(Phase.RESET, handle.now())
 
-    def _release(self) -> None:
-        handle = self.active
-        assert handle
-        handle.control.limit[:] = 0
+    def _end_turn(self, handle: WorkerHandle) -> None:
+        handle.control.revoke()
         handle.wake()
         self._gather(handle)
         self._queue.append(self._queue.pop(self._queue.index(handle)))
@@ -92,30 +109,30 @@ class RowSlot:
     def replace(self, old: WorkerHandle, new: WorkerHandle) -> None:
         """The steps that `old` finished still count."""
         if self.active is old:
-            self._release()
-            self.not_awaited = True
+            self._end_turn(old)
+            self.stop_awaiting()
         self.tally.retire(old.control)
         self.example = old.example or self.example
         self.handles[self.handles.index(old)] = self._queue[self._queue.index(old)] = new
-        new.words[c.AWAKE], new.words[c.MODE] = old.words[c.AWAKE], old.words[c.MODE]
 
-    def release(self) -> None:
-        """Free the memory of workers that have ended. Their statistics stay."""
-        self.tally.frames, self.mode, self.latest, self._spans = self.delivered(), c.RELAYED, None, []
-        for handle in self.handles:
-            handle.ring = None
-            handle.control.release()
+    def stop_awaiting(self) -> None:
+        if self.state is RowState.AWAITED:
+            self.state = RowState.LATE
 
     def halt(self) -> None:
-        self._running = False
+        self._halted = True
         if self.active:
-            self.active.control.limit[:] = 0
+            self.active.control.revoke()
+
+    def release(self) -> None:
+        """Let go of the rings of workers that have ended. The statistics stay."""
+        self.tally.frames, self.mode, self.latest, self._spans = self.delivered(), Mode.RELAYED, None, []
 
     def _progress(self, handle: WorkerHandle) -> np.ndarray:
-        return handle.control.produced if self.mode == c.RELAYED else handle.control.saved
+        return handle.control.produced() if self.mode is Mode.RELAYED else handle.control.saved()
 
     def _gather(self, handle: WorkerHandle) -> None:
-        stop = self._progress(handle).copy()
+        stop = self._progress(handle)
         if (stop > handle.taken).any():
             if not handle.ring:
                 handle.receive()
@@ -134,7 +151,7 @@ class RowSlot:
 
     def delivered(self) -> int:
         """Frames that have reached a batch or the replay."""
-        return self.tally.frames + (0 if self.mode == c.RELAYED else self.frames())
+        return self.tally.frames + (0 if self.mode is Mode.RELAYED else self.frames())
 
     def full(self) -> bool:
         counts = self.counts().tolist()
@@ -145,21 +162,26 @@ class RowSlot:
         handle = self.active
         if handle is None:
             return monotonic_ns() - self._vacant_since > RESET_GRACE_NS
-        resetting = handle.words[c.PHASE] == c.RESET and handle.now() - handle.words[c.SINCE] > RESET_GRACE_NS
-        return wait_reset and (resetting or handle.unresponsive())
+        if not wait_reset:
+            return False
+        now, frozen = handle.now(), handle.frozen_since()
+        unresponsive = frozen is not None and now - frozen > _UNRESPONSIVE_NS
+        return unresponsive or handle.control.time_so_far(Phase.RESET, now) > RESET_GRACE_NS
 
     def lost_to_resets(self) -> int:
+        """In this row, in nanoseconds."""
         handle = self.active
-        return self._lost + (handle.control.time_in(c.RESET, handle.now()) - self._reset_before if handle else 0)
+        resetting = handle.control.time_in(Phase.RESET, handle.now()) - self._reset_before if handle else 0
+        return self._vacant_for + resetting
 
-    def take(self) -> tuple[list[Span], bool]:
-        """The row's steps, and whether some env has none."""
+    def take(self) -> tuple[list[Span], int, bool]:
+        """The row's steps, their number of frames, and whether some env has none."""
         if self.active:
             self._gather(self.active)
-        spans, self._spans, self.target = self._spans, [], 0
-        held = self._held.tolist()
-        self.tally.frames += sum(held) * (self.envs // len(held))
-        self._held[:] = 0
+        spans, held = self._spans, self._held.tolist()
+        frames = sum(held) * (self.envs // len(held))
+        self.state, self.target, self._spans, self._held[:] = RowState.EMPTY, 0, [], 0
+        self.tally.frames += frames
         if spans:
             self.latest = spans[-1]
-        return spans, min(held) == 0
+        return spans, frames, min(held) == 0

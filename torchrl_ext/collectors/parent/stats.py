@@ -7,10 +7,15 @@ from collections.abc import Sequence
 from time import monotonic_ns
 from typing import Any
 
-from torchrl_ext.collectors.protocol import control as c
 from torchrl_ext.collectors.protocol.channel import WorkerHandle
+from torchrl_ext.collectors.protocol.control import KEPT_RETURNS, ControlBlock, Phase
 
-_TIMED = {"step_seconds": c.STEP, "policy_seconds": c.POLICY, "reset_seconds": c.RESET, "idle_seconds": c.IDLE}
+_TIMED = {
+    "step_seconds": Phase.STEP,
+    "policy_seconds": Phase.POLICY,
+    "reset_seconds": Phase.RESET,
+    "idle_seconds": Phase.IDLE,
+}
 
 
 class Tally:
@@ -19,11 +24,11 @@ class Tally:
     def __init__(self) -> None:
         self.frames = self.bubble_frames = self.restarts = self._episodes = 0
         self._seconds = dict.fromkeys(_TIMED, 0.0)
-        self._returns: deque[float] = deque(maxlen=c.KEPT_RETURNS)
+        self._returns: deque[float] = deque(maxlen=KEPT_RETURNS)
 
-    def retire(self, control: c.ControlBlock) -> None:
+    def retire(self, control: ControlBlock) -> None:
         self.restarts += 1
-        self._episodes += control.words[c.FINISHED]
+        self._episodes += control.episodes_ended
         self._returns.extend(control.returns())
         for name, phase in _TIMED.items():
             self._seconds[name] += control.time_in(phase, monotonic_ns()) / 1e9
@@ -35,7 +40,7 @@ class Tally:
             stats[name] = (
                 self._seconds[name] + sum(handle.control.time_in(phase, handle.now()) for handle in handles) / 1e9
             )
-        stats["episodes"] = self._episodes + sum(handle.words[c.FINISHED] for handle in handles)
+        stats["episodes"] = self._episodes + sum(handle.control.episodes_ended for handle in handles)
         stats["restarts"] = self.restarts
         stats["episode_returns"] = [
             *self._returns,

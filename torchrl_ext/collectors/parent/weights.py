@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import count
 from typing import Any
 
 import numpy as np
@@ -14,7 +13,7 @@ from tensordict import TensorDictBase
 
 from torchrl_ext.collectors.parent.changes import PolicyChanges
 from torchrl_ext.collectors.parent.pool import WorkerPool
-from torchrl_ext.collectors.protocol import control as c
+from torchrl_ext.collectors.protocol.control import Offer
 from torchrl_ext.collectors.protocol.pickling import CHANGES
 from torchrl_ext.collectors.protocol.weights import Weights, named_tensors
 
@@ -44,14 +43,17 @@ class _Holding:
 
 
 class Publisher:
-    """Workers with the same weights share one snapshot. A worker's version counts its changes."""
+    """Workers with the same weights share one snapshot. A worker's version counts its changes.
+
+    Call its methods with the pool's lock, and with signals held.
+    """
 
     def __init__(self, pool: WorkerPool, sources: Sequence[Source | None]) -> None:
         self.pool = pool
         self.holdings = [_Holding(source) for source in sources]
         self._stored: dict[int | None, Weights] = {None: {}}
         self._changes_sent: dict[int | None, torch.Tensor | None] = {None: None}  # by region
-        self._weights_ids, self._promised = count(1), False
+        self._promised = False
         self.follow([i for i, source in enumerate(sources) if source is not None], step=0)
 
     def refresh(self) -> None:
@@ -137,34 +139,21 @@ class Publisher:
         def kept(holding: _Holding) -> int | None:
             return None if self._stored[holding.region].keys() <= weights.keys() else holding.region
 
-        with pool.lock:
-            for group in self._groups(workers, lambda holding: (kept(holding), id(_changes_of(holding.source)))):
-                changes = _changes_of(self.holdings[group[0]].source)
-                old = self._stored[kept(self.holdings[group[0]])]
-                whole = {**{name: old[name].clone() for name in old if name not in weights}, **weights}
-                handles, weights_id = (
-                    [handle for worker in group for handle in pool.slots[worker].handles],
-                    next(self._weights_ids),
-                )
-                with pool.backend.changing_weights():
-                    busy = {holding.region for i, holding in enumerate(self.holdings) if i not in group}
-                    busy |= {handle.words[c.IN_USE] - 1 for handle in pool.handles}
-                    region = next(region for region in count() if region not in busy)
-                    stored = pool.backend.store_weights(
-                        region, whole if changes is None else {**whole, CHANGES: changes}
-                    )
-                    self._stored[region] = {name: stored[name] for name in whole}
-                    self._changes_sent[region] = changes
-                    for worker in group:
-                        self.holdings[worker].region = region
-                        self.holdings[worker].version += step
-                    for handle in handles:
-                        handle.words[c.REGION], handle.words[c.VERSION] = (
-                            region,
-                            self.holdings[handle.spec.worker].version,
-                        )
-                        handle.words[c.WEIGHTS_ID] = weights_id
-                pool.backend.announce_weights(handles)
+        for group in self._groups(workers, lambda holding: (kept(holding), id(_changes_of(holding.source)))):
+            changes = _changes_of(self.holdings[group[0]].source)
+            whole = {**self._stored[kept(self.holdings[group[0]])], **weights}
+            held = set().union(*(handle.control.regions_held() for handle in pool.handles))
+            region, stored = pool.backend.store_weights(whole if changes is None else {**whole, CHANGES: changes}, held)
+            self._stored[region], self._changes_sent[region] = {name: stored[name] for name in whole}, changes
+            for worker in group:
+                holding = self.holdings[worker]
+                holding.region, holding.version = region, holding.version + step
+                for handle in pool.slots[worker].handles:
+                    handle.control.offer_weights(Offer(region, holding.version))
+                pool.backend.announce_weights(pool.slots[worker].handles)
+
+    def release(self) -> None:
+        self._stored.clear()
 
     def state_dict(self, own: Mapping[int, Weights]) -> list[dict[str, Any]]:
         """`own` has the weights of the workers whose policy came from a factory. Equal weights are held once."""

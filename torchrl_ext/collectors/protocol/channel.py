@@ -2,40 +2,48 @@
 
 from __future__ import annotations
 
-import math
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Collection, Sequence
 from time import monotonic_ns
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 
-from torchrl_ext.collectors.protocol import control as c
+from torchrl_ext.collectors.protocol.control import ControlBlock, Offer, Phase
 from torchrl_ext.collectors.protocol.messages import Example, Failure, Hello, Reply, Sealed, WorkerSpec
 from torchrl_ext.collectors.protocol.record import Layout
 from torchrl_ext.collectors.protocol.ring import Ring
 from torchrl_ext.collectors.protocol.weights import Weights, WeightStore
 
 
-class ParentChannel(Protocol):
+class ParentChannel(ABC):
     """The worker's end of a back end."""
 
-    control: c.ControlBlock
+    control: ControlBlock
+    weight_store: WeightStore
+
+    @abstractmethod
+    def send(self, message: Any) -> None: ...
+
+    @abstractmethod
+    def receive(self) -> bytes:
+        """The next of the pickled requests that the orders count."""
 
     def wake_parent(self) -> None:
         """Make the parent look at the control block."""
+        return
 
     def sleep(self) -> None:
-        """Wait until the parent has changed the control block."""
+        """Wait until there may be news."""
+        return
 
-    def send(self, message: Any) -> None: ...
+    def flush(self) -> None:
+        """Before a call that may be slow and hold the GIL: have the steps so far reach the parent."""
+        return
 
-    def receive(self) -> bytes:
-        """The pickled request that REQUESTS_SENT announced."""
-
-    def weights(self) -> AbstractContextManager[Weights]:
-        """The weights that the control block names. Neither changes inside the block."""
+    def claim_weights(self) -> tuple[Offer, Weights]:
+        offer = self.control.claim_weights()
+        return offer, self.weight_store.read(offer.region)
 
 
 class WorkerHandle(ABC):
@@ -43,20 +51,16 @@ class WorkerHandle(ABC):
 
     def __init__(self, spec: WorkerSpec, layouts: dict[Layout, Layout]) -> None:
         self.spec, self._layouts = spec, layouts
-        self.control = c.ControlBlock()
+        self.control = ControlBlock()
         self.taken = np.zeros(1, np.int64)  # steps that the parent has accounted for
         self.hello: Hello | None = None
         self.example: Example | None = None
         self.ring: Ring | None = None
         self.failure: Failure | None = None
-        self.cause: BaseException | None = None
-        self.answer: Reply | Failure | None = None
-        self.answers = 0
+        self.cause: BaseException | None = None  # the failure's exception, if it was raised in this process
         self.failures_before = 0  # in a row, of the workers that this one replaces
-
-    @property
-    def words(self) -> memoryview:
-        return self.control.words
+        self.answers: dict[int, Reply | Failure | None] = {}  # to the requests that someone still waits for
+        self._answered = 0
 
     def deliver(self, message: Any) -> None:
         if isinstance(message, Hello):
@@ -66,30 +70,44 @@ class WorkerHandle(ABC):
         elif isinstance(message, Example):
             self.example = Example(self._shared(message.layout), message.arrays)
         elif isinstance(message, Sealed):
-            assert self.hello
-            self.ring = Ring(self.control, self._shared(message.layout), math.prod(self.hello.shape), self.hello.length)
+            self.ring = Ring(self.control, self._shared(message.layout), message.envs, message.length)
         elif isinstance(message, Failure) and message.fatal:
             self.failure = self.failure or message
         else:
-            self.answer = message
-            self.answers += 1
+            self._answered += 1
+            if self._answered in self.answers:
+                self.answers[self._answered] = message
 
     def _shared(self, layout: Layout) -> Layout:
         """Equal layouts become one object, so that comparing them each batch is free."""
         return self._layouts.setdefault(layout, layout)
 
-    def request(self, pickled: bytes) -> None:
+    def request(self, pickled: bytes) -> int:
+        """Returns the key in `answers` under which the answer will be."""
         self.post(pickled)
-        self.words[c.REQUESTS_SENT] += 1
+        number = self.control.announce_request()
+        self.answers[number] = None
+        self.wake()
+        return number
+
+    def ask_to_close(self) -> None:
+        self.control.ask_to_close()
         self.wake()
 
     def now(self) -> int:
         """The time against which to read the control block's times."""
         return monotonic_ns()
 
-    def unresponsive(self) -> bool:
-        """Whether the control block is known to be out of date."""
-        return False
+    def frozen_since(self) -> int | None:
+        """Since when the worker has not answered, whatever its control block says that it is doing."""
+        return None
+
+    def lost(self, summary: str) -> None:
+        self.failure = self.failure or Failure(self.control.phase, summary)
+
+    def is_busy(self) -> bool:
+        """Whether the worker is in a call that only a signal would end soon."""
+        return self.control.phase not in (Phase.IDLE, Phase.CLOSE, Phase.WRITE)
 
     def receive(self) -> None:
         """Deliver the messages that have arrived."""
@@ -97,7 +115,7 @@ class WorkerHandle(ABC):
 
     @abstractmethod
     def wake(self) -> None:
-        """Tell the worker that the control block has changed. Never blocks."""
+        """Tell the worker that there is news. Never blocks."""
 
     @abstractmethod
     def post(self, pickled: bytes) -> None:
@@ -105,11 +123,10 @@ class WorkerHandle(ABC):
 
 
 class Backend(ABC):
-    shares_files = True  # workers can write to a replay buffer themselves
-
     def __init__(self) -> None:
         self.layouts: dict[Layout, Layout] = {}
         self.weight_store = WeightStore()
+        self.interrupted = False  # another thread is shutting the collector down
 
     @abstractmethod
     def start(self, spec: WorkerSpec) -> WorkerHandle:
@@ -123,16 +140,17 @@ class Backend(ABC):
     def stop(self, handles: Sequence[Any], timeout: float) -> None:
         """End the workers. Those that get to close their envs have `timeout` seconds for it."""
 
+    def close(self) -> None:
+        """Free what the workers shared, once all have ended."""
+        self.weight_store.close()
+
     def settle(self, handles: Sequence[Any]) -> None:
         """Bring these workers' control blocks and rings up to date, if that takes no time to speak of."""
         return
 
-    def changing_weights(self) -> AbstractContextManager[Any]:
-        return self.weight_store.locked(write=True)
-
-    def store_weights(self, region: int, weights: Weights) -> Weights:
-        """Returns the stored copy."""
-        return self.weight_store.write(region, weights)
+    def store_weights(self, weights: Weights, held: Collection[int]) -> tuple[int, Weights]:
+        """Returns a region that is not `held`, and the copy that is stored there."""
+        return self.weight_store.write(weights, held)
 
     def announce_weights(self, handles: Sequence[Any]) -> None:
         """Let running workers know. Those that share the control block see it before their next policy call."""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import pickle
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -10,13 +9,12 @@ from typing import Any
 import torch
 
 from torchrl_ext.batch import Arrays, Key
+from torchrl_ext.collectors.protocol.control import Phase
 from torchrl_ext.collectors.protocol.pickling import PackedPolicy, PolicyCopy
 from torchrl_ext.collectors.protocol.record import Layout
 
 # WaitResetCollector waits this long for a worker's resets in one batch, so that quick ones leave no bubble.
 RESET_GRACE_NS = 25_000_000
-# Until so many resets in a row were that quick, a worker passes its steps on before each.
-QUICK_RESETS_TRUSTED = 8
 
 
 class WorkerError(RuntimeError):
@@ -45,7 +43,7 @@ class Settings:
     compile_policy: Mapping[str, Any] | None
     trust_policy: bool
     threads: int
-    default_dtype: torch.dtype
+    options: tuple[Any, ...]  # the caller's global ones
     init_fn: Callable[[], Any] | None
     pre_collect_hook: Callable[[], Any] | None
     post_collect_hook: Callable[[Any], Any] | None
@@ -103,9 +101,11 @@ class Example:
 
 @dataclass(frozen=True)
 class Sealed:
-    """The first step is about to be stored, in this layout."""
+    """The first step is about to be stored, in a ring of this form."""
 
     layout: Layout
+    envs: int
+    length: int
 
 
 @dataclass(frozen=True)
@@ -117,11 +117,10 @@ class Reply:
 class Failure:
     """An exception as text, which can always be sent. The worker survives one that answers a request."""
 
-    phase: str
+    phase: Phase
     summary: str
     traceback: str = ""
     fatal: bool = True
 
 
-CLOSE_REQUEST = pickle.dumps(Request("close"))
 VERSION_KEYS: tuple[Key, Key] = (("policy_version",), ("next", "policy_version"))

@@ -17,30 +17,27 @@ import numpy as np
 from tensordict import TensorDictBase
 
 from torchrl_ext.batch import Arrays, to_numpy
-from torchrl_ext.collectors.protocol.control import CONTROL_BYTES, ControlBlock, read_sized, write_sized
+from torchrl_ext.collectors.protocol.control import CONTROL_BYTES, ControlBlock
 from torchrl_ext.collectors.protocol.record import Layout
 
-# Non-tensor data is pickled into a far, sparse part of the same file.
-_NOTES_AT = 1 << 44
 MAX_NOTE_BYTES = 1 << 26
 
 
-def check_fits(size: int, what: str) -> None:
-    memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    if size > memory:
-        raise MemoryError(f"{what} needs {size:,} bytes, and this machine has {memory:,}; lower frames_per_batch")
-
-
 class Ring:
+    """Non-tensor data is pickled into notes at the file's end, where a slot keeps its place until it outgrows it."""
+
     def __init__(self, control: ControlBlock, layout: Layout, envs: int, length: int) -> None:
         self.control, self.layout, self.envs = control, layout, envs
         self.capacity = max(length, 2)  # a step in flight must not overwrite the latest, which bubbles repeat
-        size = envs * self.capacity * layout.record_bytes
-        check_fits(size, "one worker's row")
-        if os.fstat(control.fd).st_size < CONTROL_BYTES + size:
-            os.ftruncate(control.fd, CONTROL_BYTES + size)
-        memory = mmap.mmap(control.fd, size, offset=CONTROL_BYTES)
-        self.records = np.frombuffer(memory, np.uint8).reshape(envs, self.capacity, -1)
+        records, places = envs * self.capacity * layout.record_bytes, envs * self.capacity * bool(layout.objects)
+        self._end = CONTROL_BYTES + records + 24 * places
+        if os.fstat(control.fd).st_size < self._end:
+            os.ftruncate(control.fd, self._end)
+        memory = mmap.mmap(control.fd, self._end - CONTROL_BYTES, offset=CONTROL_BYTES)
+        self.records = np.frombuffer(memory, np.uint8, records).reshape(envs, self.capacity, -1)
+        self._notes = np.frombuffer(memory, np.int64, 3 * places, records).reshape(
+            -1, self.capacity, 3
+        )  # at, room, size
         private = {field.key for field in layout.fields if field.private}
         self.views = {key: view for key, view in layout.views(self.records).items() if key not in private}
 
@@ -54,15 +51,19 @@ class Ring:
                 self.write_note(env, slot, cloudpickle.dumps([value[env, ...] for value in values]))
 
     def write_note(self, env: int, slot: int, note: bytes) -> None:
-        if len(note) + 8 > MAX_NOTE_BYTES:
+        if len(note) > MAX_NOTE_BYTES:
             raise ValueError(f"one step has {len(note):,} bytes of non-tensor data; the limit is 64 MiB")
-        write_sized(self.control.fd, self._note_at(env, slot), note)
+        at, room, _ = self._notes[env, slot].tolist()
+        if len(note) > room:
+            at, room = self._end, 2 * len(note)
+            self._end += room
+            os.ftruncate(self.control.fd, self._end)
+        os.pwrite(self.control.fd, note, at)
+        self._notes[env, slot] = at, room, len(note)
 
     def read_note(self, env: int, slot: int) -> bytes:
-        return read_sized(self.control.fd, self._note_at(env, slot))
-
-    def _note_at(self, env: int, slot: int) -> int:
-        return _NOTES_AT + (int(env) * self.capacity + int(slot)) * MAX_NOTE_BYTES
+        at, _, size = self._notes[env, slot].tolist()
+        return os.pread(self.control.fd, size, at)
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch.nn.parameter import is_lazy
-from torchrl.envs import EnvBase
+from torchrl.envs import EnvBase, set_exploration_type
 from torchrl.modules import RandomPolicy, set_exploration_modules_spec_from_env
 
 from torchrl_ext._private import fetched, resolve, unbound_copy
@@ -38,6 +38,7 @@ class RequestHandler:
         self.spec = spec
         self.envs: list[Any] = []
         self.closes_envs = True
+        self.exploration_type = spec.settings.exploration_type
         self.pre_collect_hook, self.post_collect_hook = spec.settings.pre_collect_hook, spec.settings.post_collect_hook
         self.hooked = bool(self.pre_collect_hook or self.post_collect_hook)
         self.needs_reset = True  # every env needs a reset
@@ -64,6 +65,8 @@ class RequestHandler:
         self.env_layout = Step(self.driver.specs).layout()
         self.policy = self._make_policy(self.own, settings)
         self.step, self.acts = self.policy.step, not isinstance(self.policy, NoPolicy)
+        if settings.in_place and any(map(is_lazy, named_tensors(self.own.module).values())):
+            self._rehearse(self.own)  # as TorchRL does, so that an optimizer can be made next
         self.driver.attach(self.step, self._beat)
         if spec.shared_instance or (spec.restarts and is_env(spec.make_env)):
             self._seed_envs_at_random()
@@ -173,17 +176,24 @@ class RequestHandler:
         return [transform for env in self.envs for transform in env_state.transforms(env)]
 
     def example(self) -> Example | None:
-        """A step drawn from the specs, on which a copy of the policy has acted; None if it will not."""
+        """A step on which a copy of the policy has acted; None if it will not."""
         with suppress(Exception):
-            settings = replace(self.spec.settings, traces=False, compile_policy=None)
-            policy = self._make_policy(copy_sharing(self.own), settings)
-            step = policy.step
-            step.write(self.driver.specs.full_observation_spec.rand().update(self.driver.specs.rand_action()))
-            for array in step.arrays.values():
-                np.nan_to_num(array, copy=False, posinf=1, neginf=-1)  # drawn from a half-open space
-            policy.act(...)
-            return example_of(step)
+            return example_of(self._rehearse(copy_sharing(self.own)))
         return None
+
+    def _rehearse(self, own: PolicyCopy) -> Step:
+        """Have a policy act on a step that is drawn from the specs."""
+        policy = self._make_policy(own, replace(self.spec.settings, traces=False, compile_policy=None))
+        policy.step.write(self.driver.specs.full_observation_spec.rand().update(self.driver.specs.rand_action()))
+        for array in policy.step.arrays.values():
+            np.nan_to_num(array, copy=False, posinf=1, neginf=-1)  # drawn from a half-open space
+        policy.act(...)
+        return policy.step
+
+    def set_exploration_type(self, mode: Any) -> None:
+        """The worker's own block puts the earlier mode back."""
+        self.exploration_type = mode
+        set_exploration_type(mode).__enter__()
 
     def set_hook(self, name: str, hook: Any) -> None:
         setattr(self, name, hook)
