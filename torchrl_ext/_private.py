@@ -135,15 +135,13 @@ def namespaces_of(value: Any) -> list[dict[str, Any]]:
     return [vars(value)]
 
 
-def settings_of(value: Any) -> dict[str, Any]:
-    """The attributes that decide what a module does in a forward pass, other than its weights."""
-    if isinstance(value, TensorDictBase):
-        return {}
+def is_setting(owner: Any, name: str) -> bool:
+    """Whether an attribute can decide what a module does in a forward pass, and is none of its weights."""
     unused = ("_backward_", "_is_full_backward_hook", "_state_dict_", "_load_state_dict_", "_compiled_call_impl")
-    weights = ("_parameters", "_buffers", *RNN_CACHES)
-    return {name: own for name, own in vars(value).items() if not name.startswith(unused) and name not in weights}
+    return not (isinstance(owner, TensorDictBase) or name.startswith(unused) or name in RNN_CACHES)
 
 
+WEIGHT_TABLES = ("_parameters", "_buffers")
 # A recurrent module's list of its weights, which it makes anew whenever a loss has swapped those.
 RNN_CACHES = ("_flat_weights", "_flat_weight_refs")
 

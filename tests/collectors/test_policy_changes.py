@@ -154,11 +154,50 @@ def test_an_agent_that_keeps_its_optimizer_and_logs_stays_traced(in_place, monke
         assert zoo.is_traced(collector)
 
 
+class Stateful(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.calls, self.gain, self.memory = 0, 1.0, []
+        self.filter = types.SimpleNamespace(last=torch.zeros(1))
+
+    def forward(self, observation):
+        self.calls += 1
+        self.filter.last = self.filter.last + 0 * observation[..., :1]
+        return self.filter.last + self.scaled()
+
+    def scaled(self):
+        return self.calls * self.gain
+
+    def remember(self, value):
+        self.memory.append(value)
+
+
+@pytest.mark.parametrize("backend", ["process", "inline"])
+def test_a_worker_keeps_its_state_when_the_caller_runs_the_policy_too_and_gets_no_logs_or_data(backend):
+    policy = Stateful()
+    with MultiSyncCollector([pendulum], policy, frames_per_batch=3, backend=backend) as collector:
+        first = collector.next()
+        policy(first["observation"])
+        policy.gain, policy.collector, policy.log = 10.0, collector, threading.Lock()
+        policy.remember(threading.Lock())
+        assert collector.next()["action"].flatten().tolist() == [40, 50, 60]
+        assert collector.get_distant_attr("policy.memory") == [[]]
+
+
+def test_a_later_change_replaces_what_map_fn_has_set():
+    net = Net()
+    with MultiSyncCollector([pendulum], TensorDictModule(net, ["observation"], ["action"]), frames_per_batch=4) as c:
+        c.map_fn("policy.module.__setattr__", [("gain", 2.0)])
+        c.next()
+        net.gain = 3.0
+        assert_follows(c, net)
+
+
 REFUSED = {
     "layers.2.bias": lambda net: net.layers.append(nn.Linear(1, 1)),
     "layers.0.bias": lambda net: net.layers.__setitem__(0, nn.Identity()),
     "layers.0.weight": lambda net: net.layers.__setitem__(0, nn.Linear(2, 1)),
-    "Net.guard": lambda net: setattr(net, "guard", threading.Lock()),
+    "Net.late": lambda net: setattr(net, "late", threading.Lock()),
 }
 
 
@@ -172,7 +211,7 @@ def test_what_cannot_be_sent_is_refused_by_name_and_nothing_is_lost(name):
         with pytest.raises((TypeError, ValueError), match=f"policy.*{name}"):
             c.next()
         net.layers = nn.Sequential(*layers)
-        vars(net).pop("guard", None)
+        vars(net).pop("late", None)
         assert c.next()["collector", "episode_step"].tolist() == [[4, 5, 6, 7]]
         assert_follows(c, net)
         with pytest.raises(AttributeError, match="collector.policy"):

@@ -14,8 +14,10 @@ import numpy as np
 import pytest
 import torch
 from tensordict import TensorDict
-from tensordict.nn import TensorDictModule
+from tensordict.nn import TensorDictModule, TensorDictSequential
 from torch import nn
+from torchrl.data import Categorical
+from torchrl.modules import EGreedyModule
 
 from tests.tracing import zoo
 from tests.tracing.zoo import is_traced
@@ -138,6 +140,16 @@ def imports_inside(x):
     return random.random() < 0.03
 
 
+def library_choice(x):
+    return random.random() < 0.03
+
+
+class LibraryChoice(nn.Module):
+    """As torchvision's `RandomChoice`: trusted code that draws from Python's generator."""
+
+    forward = staticmethod(types.FunctionType(library_choice.__code__, {"random": random, "__name__": "torchvision"}))
+
+
 RARELY = {
     "numpy": lambda x: np.random.rand() < 0.03,
     "numpy's generator": functools.partial(lambda rng, x: rng.random() < 0.03, np.random.default_rng(0)),
@@ -149,6 +161,7 @@ RARELY = {
     "the system": lambda x: os.urandom(1)[0] < 8,
     "a space": functools.partial(lambda space, x: space.sample() == 0, zoo.spaces.Discrete(33)),
     "torch, read into Python": lambda x: torch.rand(()).item() < 0.03,
+    "a library's module": functools.partial(lambda pick, x: pick(x), LibraryChoice()),
     "a generator": functools.partial(lambda rng, x: torch.rand(1, generator=rng) < 0.03, torch.Generator()),
 }
 
@@ -167,6 +180,9 @@ ON_DATA = {
     "tolist": lambda x: float(x.tolist()[0] > 1.9),
     "numpy": lambda x: float(np.asarray(x)[0] > 1.9),
     "a list of tensors": lambda x: torch.tensor([x[0] > 1.9]).float(),
+    "a keyword list": lambda x: torch.tensor(data=[x[0] > 1.9]).float(),
+    "new": lambda x: x.new([x[0] > 1.9]),
+    "an index list": lambda x: torch.eye(2)[[1], [(x[0] > 1.9).long()]],
     "a mask": lambda x: len(x[:1][x[:1] > 1.9]),
     "any": lambda x: float(any(x[:1] > 1.9)),
     "equal": lambda x: float(not torch.equal(x[:1].clamp(max=1.9), x[:1])),
@@ -187,6 +203,11 @@ class Config:
     level: float = 0.0
 
 
+@dataclass(slots=True)
+class Slots:
+    level: float = 0.0
+
+
 class Configured(nn.Module):
     def __init__(self, config):
         super().__init__()
@@ -201,7 +222,8 @@ def readers(directory):
     config, table, array, tensor = Config(), {"level": 0.0}, np.zeros(1), torch.zeros(1)
     value, raw = multiprocessing.Value("d"), multiprocessing.RawValue("d")
     data, file = TensorDict(level=torch.zeros(1)), Path(directory, "level")
-    level = 0.0
+    scheduler = torch.optim.lr_scheduler.StepLR(torch.optim.SGD([nn.Parameter(torch.zeros(1))]), 1)
+    slots, replaced, reloaded, level = Slots(), type("Replaced", (nn.Module,), {})(), lambda x: 0.0, 0.0
 
     def set_level(new):
         nonlocal level
@@ -212,6 +234,10 @@ def readers(directory):
         "namespace": (lambda x: settings.level, lambda new: setattr(settings, "level", new)),
         "closure": (lambda x: level, set_level),
         "config": (Configured(config), lambda new: setattr(config, "level", new)),
+        "slots": (lambda x: slots.level, lambda new: setattr(slots, "level", new)),
+        "scheduler": (lambda x: scheduler.get_last_lr()[0], lambda new: scheduler.load_state_dict({"_last_lr": [new]})),
+        "method": (replaced, lambda new: setattr(type(replaced), "forward", lambda self, x: new)),
+        "code": (reloaded, lambda new: setattr(reloaded, "__code__", eval(f"lambda x: {new}").__code__)),
         "dict": (lambda x: table["level"], lambda new: table.update(level=new)),
         "array": (lambda x: torch.from_numpy(array).float(), array.fill),
         "tensor": (lambda x: tensor, tensor.fill_),
@@ -263,6 +289,26 @@ def test_shared_values_stay_shared(kind, backend):
             level.fill_(new) if kind == "tensor" else setattr(level, "value", new)
             assert collector.next()["action"].unique().tolist() == [new]
         assert is_traced(collector) == (kind == "tensor")
+
+
+@pytest.mark.parametrize("by", ["the env", "the policy"])
+def test_exploration_keeps_to_a_mask_that_changes(by):
+    spec = Categorical(3)
+
+    class Masking(zoo.Drawn):
+        def observe(self):
+            mask = np.arange(3) != self.np_random.integers(3)
+            if by == "the env":
+                spec.update_mask(torch.from_numpy(mask))
+            return {"mask": mask, "view": np.zeros(5, np.float32)}
+
+    first = TensorDictModule(lambda mask: mask.long().argmax(-1), ["mask"], ["action"])
+    policy = TensorDictSequential(first, EGreedyModule(spec, action_mask_key="mask" if by == "the policy" else None))
+    space = zoo.spaces.Dict(view=zoo.BOX, mask=zoo.spaces.Box(0, 1, (3,), bool))
+    with Collector(Masking(space), policy, frames_per_batch=STEPS) as collector:
+        batch = collector.next()
+        assert is_traced(collector) == (by == "the policy")
+    assert batch["mask"].gather(-1, batch["action"][:, None]).all() and len(batch["action"].unique()) == 3
 
 
 def test_repr_names_the_module_and_why():

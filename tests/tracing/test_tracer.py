@@ -5,6 +5,7 @@ import sys
 import textwrap
 
 import numpy as np
+import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -83,6 +84,32 @@ def test_views_and_changes_in_place(steps):
         )
         torch.testing.assert_close(traced_state.kept, eager_state.kept, atol=1e-4, rtol=1e-4)
     assert traced.traced, traced.reason
+
+
+EXTREMES = [[20, -19.9, 30, -12], [100, -100, 88.8, 1e4], [0, 0, -1, -1], [1, float("nan"), 2, 2], [1e-8, 0, -1e-9, 1]]
+OPERATORS = {
+    "log of sigmoid": lambda x: x.clamp(-30, 30).sigmoid().log(),
+    "log of expm1": lambda x: x.abs().clamp(1e-9, 30).expm1().log(),
+    "logaddexp": lambda x: torch.logaddexp(x, x.flip(0)),
+    "logcumsumexp": lambda x: x.logcumsumexp(0),
+    "atan2": lambda x: torch.atan2(x[:2], x[2:]),
+    "topk": lambda x: x.topk(2).indices,
+    "argmax": torch.argmax,
+    "amax": lambda x: x.amax(0),
+    "max": torch.max,
+    "max along": lambda x: x.max(0).values,
+    "softmax": lambda x: x.softmax(0),
+    "relu": torch.relu,
+}
+
+
+@pytest.mark.parametrize("name", OPERATORS)
+def test_operators_on_values_unlike_those_recorded(name):
+    traced = Tracer(lambda inputs: {("y",): OPERATORS[name](inputs["x",])}, [])
+    for x in torch.cat([torch.randn(8, 4, generator=torch.Generator().manual_seed(0)), torch.tensor(EXTREMES)]):
+        got = traced.run({("x",): x.numpy()}) or traced.call({("x",): x})
+        torch.testing.assert_close(torch.as_tensor(got["y",]), OPERATORS[name](x), rtol=1e-4, atol=1e-6, equal_nan=True)
+    assert traced.traced
 
 
 def test_a_failed_guard_leaves_the_state_and_the_noise_to_the_eager_call():

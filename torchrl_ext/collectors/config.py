@@ -18,10 +18,10 @@ from torchrl_ext.checks import real, whole
 from torchrl_ext.collectors import arguments as check
 from torchrl_ext.collectors.backends.inline import InlineBackend
 from torchrl_ext.collectors.backends.process import ProcessBackend
+from torchrl_ext.collectors.changes import PolicyChanges
 from torchrl_ext.collectors.envs.choose import is_env
 from torchrl_ext.collectors.output.feed import Feed
 from torchrl_ext.collectors.output.formats import Format
-from torchrl_ext.collectors.parent.changes import PolicyChanges
 from torchrl_ext.collectors.parent.rule import BatchRule
 from torchrl_ext.collectors.parent.weights import Source
 from torchrl_ext.collectors.protocol.channel import Backend
@@ -141,7 +141,7 @@ def _policies(
             packed = own.pack(share)
         except Exception as error:
             raise TypeError(f"the policy cannot be pickled ({error}); build it with policy_factory=") from error
-        made[id(policy), False] = packed, Source(own.module, PolicyChanges(own, packed.shared))
+        made[id(policy), False] = packed, Source(own.module, PolicyChanges(own))
     pairs = [made.get((id(policy), bool(maker)), (None, None)) for policy, maker in zip(policies, makers)]
     return [sent for sent, _ in pairs], [source for _, source in pairs]
 

@@ -16,14 +16,15 @@ import torch
 from tensordict import TensorDictBase
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
-from torchrl.data import ReplayBuffer
+from torchrl.collectors import BaseCollector
+from torchrl.data import ReplayBuffer, TensorSpec
 from torchrl.envs import EnvBase
 
 from torchrl_ext._private import RNN_CACHES, tensordict_contents
 
 Choice = Callable[[Any], Callable[[str], bool] | None]
 
-LEARNERS = (Optimizer, LRScheduler, ReplayBuffer)  # what a policy may hold for its training, and does not act with
+LEARNERS = (Optimizer, LRScheduler, ReplayBuffer, BaseCollector)  # a policy may hold these for its training
 _NOT_ENTERED = (type, ModuleType, EnvBase, weakref.ref, *LEARNERS)  # a transform refers to its ever-changing env
 _IN_CELL = attrgetter("cell_contents")
 
@@ -47,6 +48,7 @@ class Watch:
         self._matters = matters
         self.tensors: list[torch.Tensor] = []
         self.arrays: list[np.ndarray] = []
+        self.specs: list[TensorSpec] = []
         self._empty: list[Any] = []  # most of a module's containers, and the quickest to check
         self._filled: list[Iterable[Any]] = []
         self._cells: list[Any] = []
@@ -59,6 +61,8 @@ class Watch:
         self._before = self._contents()
 
     def _enter(self, value: Any) -> Iterable[Any]:
+        if isinstance(value, TensorSpec):
+            self.specs.append(value)
         if isinstance(value, torch.Tensor):
             self.tensors.append(value)
         elif isinstance(value, np.ndarray):

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from tensordict import TensorDictBase
 
-from torchrl_ext.collectors.parent.changes import PolicyChanges
+from torchrl_ext.collectors.changes import PolicyChanges
 from torchrl_ext.collectors.parent.pool import WorkerPool
 from torchrl_ext.collectors.protocol import control as c
 from torchrl_ext.collectors.protocol.pickling import CHANGES
@@ -31,8 +31,7 @@ class Source:
         """Looking for them also takes note of the policy's other changes."""
         if self.changes is None:
             return {} if self.live else named_tensors(self.module)
-        self.changes.poll()
-        return self.changes.weights
+        return self.changes.poll()
 
 
 @dataclass

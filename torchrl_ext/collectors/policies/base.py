@@ -36,8 +36,6 @@ class Policy(ABC):
         return
 
     def load_weights(self, weights: Weights) -> None:
-        if CHANGES in weights:
-            self.own.apply(weights[CHANGES])
         tensors = named_tensors(self.own.module)
         for name, new in weights.items():
             if name == CHANGES:

@@ -20,7 +20,6 @@ from torch.nn.parameter import UninitializedBuffer, is_lazy
 from torchrl_ext.collectors.protocol.weights import named_tensors
 
 CHANGES = ""  # the entry of a snapshot of weights that has the policy's other changes; no weight has this name
-Changes = dict[tuple[int, str], tuple[int, bytes | None]]  # part and attribute -> number and value, None if deleted
 
 
 def is_shared(value: Any) -> bool:
@@ -96,8 +95,7 @@ class PolicyCopy:
     policy: Any
     module: torch.nn.Module
     parts: list[Any] = field(default_factory=list)
-    shared: Sequence[Any] = ()
-    applied: int = 0  # the number of the latest change
+    shared: Sequence[Any] = ()  # what it holds that is one object for all processes
 
     @classmethod
     def of(cls, policy: Any) -> PolicyCopy:
@@ -111,18 +109,8 @@ class PolicyCopy:
         """Parameters and buffers are always copied, because a worker changes them only whole."""
         weights = set(map(id, named_tensors(self.module).values()))
         data, shared = _dumps_except(self, lambda own: share and is_shared(own) and id(own) not in weights, on_cpu=True)
+        self.shared = shared
         return PackedPolicy(data, shared)
-
-    def apply(self, changes: torch.Tensor) -> None:
-        """Make those of the parent's changes that are new here."""
-        tables = {"part": self.parts, "shared": self.shared, "weight": named_tensors(self.module)}
-        new = [(where, own) for where, own in pickle.loads(changes.numpy().data).items() if own[0] > self.applied]
-        for (part, name), (number, data) in new:
-            if data is None:
-                vars(self.parts[part]).pop(name, None)
-            else:
-                vars(self.parts[part])[name] = loads(data, lambda own: tables[own[0]][own[1]])  # type: ignore[index]
-            self.applied = max(self.applied, number)
 
 
 @dataclass(frozen=True)

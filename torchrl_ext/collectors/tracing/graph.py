@@ -17,6 +17,8 @@ Function = Callable[[Any], Mapping[Key, Any]]  # tensors by key, to tensors by k
 aten = torch.ops.aten
 _COMPARISONS = {aten.ge.Scalar: operator.ge, aten.gt.Scalar: operator.gt, aten.le.Scalar: operator.le}
 _COMPARISONS[aten.lt.Scalar] = operator.lt
+# Torch's result is a NaN or its place wherever there is one, and ONNX's need not be. A guard rules NaN out.
+PICKING = (aten.argmax.default, aten.argmin.default, aten.amax.default, aten.amin.default, aten.max.dim, aten.min.dim)
 _LARGEST_GUARD = 256  # elements that are quicker to compare than to reduce
 
 
@@ -54,6 +56,7 @@ class Node:
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     random: bool = False
+    precise: bool = False  # its small results matter, so an error that is small beside 1 will not do
     outputs: list[Value] = field(default_factory=list)
 
     def operands(self) -> Iterator[Value]:

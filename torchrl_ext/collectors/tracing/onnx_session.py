@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -13,7 +13,7 @@ from onnxscript import BuilderFeature, TapeBuilder, evaluator, ir, opset18
 from onnxscript.function_libs.torch_lib import ops, registration
 
 from torchrl_ext._private import schema_of
-from torchrl_ext.collectors.tracing.graph import Node, Value, agree, aten, found_in, replaced
+from torchrl_ext.collectors.tracing.graph import PICKING, Node, Value, agree, aten, found_in, replaced
 
 onnxruntime.disable_telemetry_events()  # in case the program imported it before this package
 
@@ -23,6 +23,12 @@ _LEAST_BYTES_FOR_THREADS = 1 << 20
 _CONDITIONS = ("condition", "mask")
 _WITHOUT_MEANING = ("layout", "device", "pin_memory", "memory_format", "non_blocking")
 _COMPARISONS = (aten.eq, aten.ne, aten.lt, aten.le, aten.gt, aten.ge)
+_TRIALS = 16
+_EXTREMES = (0, 0, 1, 1, -1, 0.5, -2.5, 1e-8, 20, -20, 100, -100)
+# These only move, add or multiply, and need no further trials.
+_PLAIN = {aten.linear, aten.convolution, aten.bmm, aten.mm, aten.addmm, aten.permute, aten.slice, aten.expand, aten.cat}
+_PLAIN |= {aten.add, aten.sub, aten.mul, aten.neg, aten.where, aten.gather, aten.stack, aten._to_copy}
+_PLAIN |= {aten.max_pool2d_with_indices}  # whose indices differ on ties, and are for the backward pass
 _DIVISIONS = (aten.div, aten.floor_divide, aten.remainder, aten.fmod)
 
 
@@ -74,14 +80,35 @@ def runs_in_onnx(node: Node) -> bool:
         divisor = node.args[1]
         if isinstance(divisor, Value) and not divisor.constant:  # zero would end the process
             return False
+    if node.precise and node.op not in _PRECISE:
+        return False
     try:
         arrays = {value: value.example.numpy().copy() for value in node.operands()}
-        expected = list(found_in(node.call(lambda value: torch.from_numpy(arrays[value])), torch.Tensor))
-        arrays |= {value: torch.zeros(value.shape, dtype=value.dtype).numpy() for value in node.outputs}
-        Session([node], node.outputs).bind(arrays.__getitem__)()
+        results = [torch.zeros(value.shape, dtype=value.dtype).numpy() for value in node.outputs]
+        run = Session([node], node.outputs).bind((arrays | dict(zip(node.outputs, results))).__getitem__)
+        for _ in _trials(node, arrays):
+            run()
+            expected = found_in(node.call(lambda value: torch.from_numpy(arrays[value])), torch.Tensor)
+            if not all(agree(result, tensor.numpy()) for result, tensor in zip(results, expected)):
+                return False
     except Exception:
         return False
-    return all(agree(arrays[value], tensor.numpy()) for value, tensor in zip(node.outputs, expected))
+    return True
+
+
+def _trials(node: Node, arrays: dict[Value, np.ndarray]) -> Iterator[None]:
+    """The recorded operands, and then extreme, equal and missing values in their place."""
+    yield
+    varying = [array for value, array in arrays.items() if not value.constant and array.dtype.kind == "f"]
+    if node.op.overloadpacket in _PLAIN or not varying:
+        return
+    rng = np.random.default_rng(0)
+    for trial in range(_TRIALS if max(array.size for array in varying) < 256 else 2):
+        for array in varying:
+            array[...] = rng.choice(_EXTREMES, array.shape)
+            if trial % 2 and node.op not in PICKING:
+                array.flat[rng.integers(array.size)] = np.nan
+        yield
 
 
 def _load(model: bytes, constants: dict[str, np.ndarray], threads: int) -> onnxruntime.InferenceSession:
@@ -174,7 +201,7 @@ class _Builder:
                 op, args = self._promoted(node, args)
             kwargs = {name: value for name, value in kwargs.items() if name not in _WITHOUT_MEANING}
             args, kwargs = replaced((args, kwargs), torch.dtype, _onnx_dtype)
-            results = _translation(op)(*args, **kwargs)
+            results = (_PRECISE[op] if node.precise else _translation(op))(*args, **kwargs)
         for value, result in zip(node.outputs, found_in(results, ir.Value), strict=True):
             result = result if result.dtype is None else self._op("Identity", result)  # it is an operand
             self._made[value] = self._shaped[value, value.shape] = _typed(result, value.shape, value.dtype)
@@ -220,6 +247,11 @@ def _softplus(x: Any, beta: float = 1, threshold: float = 20) -> Any:
     return onnx.Softplus(x) if beta == 1 and threshold >= 20 else ops.nn.aten_softplus(x, beta, threshold)
 
 
+def _in_double(name: str) -> Callable[[Any], Any]:
+    return lambda x: onnx.CastLike(getattr(onnx, name)(onnx.Cast(x, to=int(ir.DataType.DOUBLE))), x)
+
+
+_PRECISE = {aten.tanh.default: _in_double("Tanh"), aten.sigmoid.default: lambda x: onnx.Reciprocal(onnx.Exp(-x) + 1)}
 # Where the library has none, or one of many nodes. Only `Memory` makes slices.
 _OWN: dict[Any, Callable[..., Any]] = {
     aten.slice.Tensor: _slice,

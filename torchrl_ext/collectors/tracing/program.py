@@ -24,6 +24,10 @@ _LEAST_WORTH_FREEZING = 1 << 15  # elements
 _MOST_FROZEN_BYTES = 1 << 24  # each worker has its own copy of these
 _LARGEST_DERIVED = 1 << 12  # elements of a value that is computed once for each set of weights
 
+_ROUGH = (aten.sigmoid, aten.tanh, aten.expm1, aten.log1p)  # ONNX Runtime is within 1e-7 of these
+_MAGNIFYING = (aten.log, aten.log1p, aten.log2, aten.atanh, aten.div, aten.reciprocal, aten.rsqrt)
+_LAYERS = (aten.linear, aten.convolution, aten.mm, aten.addmm, aten.bmm)
+
 
 class Program:
     """`compute` fills `outputs` and changes no state; `commit` then does. State is read where it lies."""
@@ -33,7 +37,9 @@ class Program:
         results = {value.root for value in (*graph.outputs.values(), *graph.updates.values(), *graph.guards)}
         used = results | {value.root for node in nodes for value in node.operands()}
         self.state = [value for value in used | set(graph.updates) if value.state is not None]
-        self.guards_noise = not _noisy(nodes).isdisjoint(graph.guards)
+        noisy = _noisy(nodes)
+        self.guards_noise = not noisy.isdisjoint(graph.guards)
+        _mark_precise(nodes, noisy)
         self._buffers: dict[Value, np.ndarray] = {}
         self._place_guards()
         steady = {value for value in self.state if _is_weight(value) and value not in graph.updates}
@@ -127,6 +133,22 @@ def _noisy(nodes: list[Node]) -> set[Value]:
         if node.random or any(value.root in noisy for value in node.operands()):
             noisy.update(node.outputs)
     return noisy
+
+
+def _mark_precise(nodes: list[Node], noisy: set[Value]) -> None:
+    """Find the rough operators that a logarithm or a division follows with no layer between, or that squash a draw."""
+    magnified: set[Value] = set()
+    for node in reversed(nodes):
+        kind = None if node.random else node.op.overloadpacket
+        matters = not magnified.isdisjoint(node.outputs)
+        node.precise = kind in _ROUGH and (matters or (kind is aten.tanh and _is_near_draw(node, noisy)))
+        if kind in _MAGNIFYING or (matters and kind not in _LAYERS):
+            magnified.update(value.root for value in node.operands())
+
+
+def _is_near_draw(node: Node, noisy: set[Value]) -> bool:
+    source = node.args[0].root
+    return source in noisy and not (source.node and not source.node.random and source.node.op.overloadpacket in _LAYERS)
 
 
 def _live(value: Value) -> np.ndarray:

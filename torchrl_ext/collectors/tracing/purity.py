@@ -10,13 +10,15 @@ from __future__ import annotations
 import builtins
 import dis
 import gc
+import random
 import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from enum import Enum
 from functools import partial
-from types import CodeType, FrameType, FunctionType, MethodType, ModuleType
+from itertools import pairwise
+from types import CodeType, FrameType, FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -28,16 +30,18 @@ from torchrl.modules import recurrent_mode
 
 from torchrl_ext._private import has_global_hooks, hooks_of, namespaces_of, tensordict_contents
 from torchrl_ext.collectors.tracing.graph import Untraceable
+from torchrl_ext.collectors.usage import ANY_ATTRIBUTE, is_users_module, names_in
 from torchrl_ext.collectors.watch import Watch, same_value
 
-_TRUSTED = {"torch", "torchrl", "tensordict", "torchvision", "torchrl_ext", "numpy", "einops", "pyvers", "packaging"}
 _PURE_STANDARD = {
     *("abc", "argparse", "builtins", "collections", "contextlib", "copy", "dataclasses", "enum", "functools"),
     *("itertools", "math", "numbers", "operator", "types", "typing"),
 }
 _IMPURE_BUILTINS = {"__import__", "breakpoint", "eval", "exec", "globals", "id", "input", "open", "print"}
 _FILE_ACCESS = {"load", "loadtxt", "genfromtxt", "fromfile", "from_file", "memmap", "save"}
-_ANY_ATTRIBUTE = {"getattr", "setattr", "vars", "__dict__", "attrgetter"}
+# The libraries' objects that act on tensors. Others, such as a scheduler or a replay, have state that no trace sees.
+_ACTING = ("torch.nn", "torch.distributions", "torch.autograd", "torch.utils._contextlib", "torchvision", "tensordict")
+_ACTING += ("torchrl.modules", "torchrl.data.tensor_specs", "torchrl.envs.transforms", "einops")  # type: ignore[assignment]
 _FIXED = (type(None), int, float, complex, str, bytes, range, slice, type(...), Enum, np.generic, np.dtype, np.ufunc)
 _FIXED_IN_TORCH = (torch.dtype, torch.device, torch.finfo, torch.iinfo, torch.memory_format, torch.layout)
 _MOST_ITEMS = 1 << 14  # in a container or an array, each of which is compared before every call
@@ -45,13 +49,7 @@ _ABSENT = object()
 
 
 def is_users(frame: FrameType) -> bool:
-    return _is_users_module(frame.f_globals.get("__name__") or "")
-
-
-def _is_users_module(name: str) -> bool:
-    package = name.partition(".")[0]
-    generated = package.startswith("namedtuple_")  # the constructor of a named tuple
-    return package not in _TRUSTED and package not in sys.stdlib_module_names and not generated
+    return is_users_module(frame.f_globals.get("__name__") or "")
 
 
 def _within_import(frame: FrameType | None) -> bool:
@@ -80,12 +78,16 @@ class Reads:
     def __init__(self, modules: Sequence[Any]) -> None:
         self.modules, self._modes = modules, _modes()
         self._watch = Watch(modules)
-        self.ran_users_code = False
+        self.ran_users_code = self.has_guards = False
         self._objects: list[Any] = []  # modules and other objects that it reaches
         self._calls: list[tuple[str, CodeType, dict[str, Any], dict[str, Any]]] = []
         self._bindings: list[tuple[Callable[[Any, Any], Any], Any, Any, str]] = []
         self._contents: list[tuple[Callable[[], Any], Any, str]] = []
-        self._names: set[str] = set()  # in users' code
+        self._names = {"forward"}  # in users' code, and that through which torch calls it
+        self._dotted: set[str] = set()  # those that follow a dot, but not `self`
+        self._masks = [(spec, vars(spec).get("mask", _ABSENT)) for spec in self._watch.specs]
+        self._own_masks: set[int] = set()  # specs whose mask each call sets before it uses it
+        self._drew_outside = False
         self._trusted_code: set[CodeType] = set()
         self._seen: dict[int, Any] = {}
 
@@ -98,7 +100,7 @@ class Reads:
             elif not frame.f_globals.get("__name__", "").startswith("torchrl_ext."):
                 self._trusted_code.add(frame.f_code)
 
-        earlier, collecting = sys.gettrace(), gc.isenabled()
+        earlier, collecting, generators = sys.gettrace(), gc.isenabled(), _other_generators()
         gc.disable()  # finalisers of other objects would seem to be part of the call
         sys.settrace(on_call)
         try:
@@ -107,25 +109,35 @@ class Reads:
             sys.settrace(earlier)
             if collecting:
                 gc.enable()
+            self._drew_outside = generators != _other_generators()
 
     def inspect(self) -> None:
         """Raises `Untraceable`, with a whole sentence."""
         self.ran_users_code = bool(self._calls)
         try:
             self._inspect()
+            self._guard_masks()
         finally:
+            self.has_guards = bool(self._bindings or self._contents)
             self._watch = Watch([*self.modules, *self._objects], matters=self._attributes_read)
 
     def _attributes_read(self, owner: Any) -> Callable[[str], bool] | None:
         """A users' object may hold counts and logs of its training, which change and which no call reads."""
-        if not _is_users_module(type(owner).__module__) or not self._names.isdisjoint(_ANY_ATTRIBUTE):
+        if id(owner) in self._own_masks:
+            return "mask".__ne__
+        if not is_users_module(type(owner).__module__) or not self._names.isdisjoint(ANY_ATTRIBUTE):
             return None
         names = self._names.union(*(code.co_names for code in self._trusted_code))
         return lambda name: name in names or name.startswith("_")
 
     def _inspect(self) -> None:
         for _, code, _, _ in self._calls:
-            self._names.update(code.co_names, (value for value in code.co_consts if isinstance(value, str)))
+            self._names |= names_in(code)
+            self._dotted |= {
+                this.argval
+                for before, this in pairwise(dis.get_instructions(code))
+                if this.opname in ("LOAD_ATTR", "LOAD_METHOD", "IMPORT_FROM") and before.argval != "self"
+            }
         for who, code, global_names, local_names in self._calls:
             for instruction in dis.get_instructions(code):
                 name = instruction.argval
@@ -139,6 +151,8 @@ class Reads:
                 given = isinstance(value, TensorDictBase) and name not in code.co_freevars  # made for this call
                 if not given and not name.startswith("."):  # the latter is the iterator of a comprehension
                     self._visit(value, name, who)
+        if self._drew_outside:
+            raise Untraceable("it draws from Python's or numpy's generator")
         if has_global_hooks():
             raise Untraceable("a forward hook is registered for all modules")
         for root in [*self.modules, *self._objects]:
@@ -146,6 +160,14 @@ class Reads:
                 self._inspect_module(module)
             if isinstance(root, (FunctionType, MethodType, partial)):
                 self._visit(root, "it", "the policy")
+
+    def _guard_masks(self) -> None:
+        """An env may give its action spec, which an exploration module shares, a new mask at any step."""
+        for spec, before in self._masks:
+            if vars(spec).get("mask", _ABSENT) is not before:
+                self._own_masks.add(id(spec))
+            elif before is not _ABSENT:
+                self._bindings.append((vars(spec).get, "mask", before, "the mask of its spec changes"))
 
     def changed(self) -> str | None:
         """The first thing that users' code reads and that is no longer as it was. Quick enough for every call."""
@@ -181,7 +203,7 @@ class Reads:
 
     def _follow_attributes(self, namespaces: Iterable[Mapping[str, Any]], who: str) -> None:
         for namespace in namespaces:
-            every = not self._names.isdisjoint(_ANY_ATTRIBUTE)
+            every = not self._names.isdisjoint(ANY_ATTRIBUTE)
             for name in list(namespace):
                 if (every or name in self._names) and not (name.startswith("__") or name == "_abc_impl"):
                     self._follow(namespace, name, who)
@@ -198,7 +220,7 @@ class Reads:
             self._visit_container(value, name, who)
         elif isinstance(value, partial):
             self._visit((value.func, value.args, value.keywords), name, who)
-        elif isinstance(value, (property, staticmethod, classmethod)):
+        elif isinstance(value, (property, staticmethod, classmethod, MemberDescriptorType)):
             return  # they are seen when they run
         elif isinstance(value, ModuleType):
             self._visit_python_module(value, who)
@@ -207,11 +229,25 @@ class Reads:
         elif callable(value) and hasattr(value, "__name__") and not isinstance(value, torch.nn.Module):
             self._visit_function(value, name, who)
         else:
-            self._visit(type(value), name, who)
-            if not hasattr(value, "__dict__"):
-                raise Untraceable(f"{who} uses {name}, a {type(value).__name__}")
-            self._objects.append(value)
-            self._follow_attributes(namespaces_of(value), who)
+            self._visit_object(value, name, who)
+
+    def _visit_object(self, value: Any, name: str, who: str) -> None:
+        kind = type(value)
+        self._visit(kind, name, who)
+        origins = [base.__module__ for base in kind.__mro__]
+        libraries = [own for own in origins if own.startswith(("torch", "numpy")) and not is_users_module(own)]
+        slotted = is_users_module(kind.__module__) and hasattr(kind, "__slots__")
+        if not all(own.startswith(_ACTING) for own in libraries) or not (slotted or hasattr(value, "__dict__")):
+            raise Untraceable(f"{who} uses {name}, a {kind.__name__}")
+        self._objects.append(value)
+        self._follow_attributes(namespaces_of(value) if hasattr(value, "__dict__") else [], who)
+        for slot in dir(kind) if slotted else ():
+            if isinstance(getattr(kind, slot), MemberDescriptorType):
+                self._bind_attribute(value, slot, f"{who} uses {slot}, which changes")
+                self._visit(getattr(value, slot, None), slot, who)
+
+    def _bind_attribute(self, owner: Any, name: str, label: str) -> None:
+        self._bindings.append((partial(getattr, owner), name, getattr(owner, name, _ABSENT), label))
 
     def _visit_container(self, value: Any, name: str, who: str) -> None:
         label = f"{who} uses {name}, which changes"
@@ -230,18 +266,19 @@ class Reads:
             self._visit(item, name, who)
 
     def _visit_python_module(self, module: ModuleType, who: str) -> None:
-        if _is_users_module(module.__name__):
+        if is_users_module(module.__name__):
             self._follow_attributes([vars(module)], who)
             return
         _check_origin(module.__name__, module.__name__, who)
-        for name in sorted(self._names & {"random", *_FILE_ACCESS}):
+        names = self._dotted if self._names.isdisjoint(ANY_ATTRIBUTE) else self._names
+        for name in sorted(names & {"random", *_FILE_ACCESS}):
             if hasattr(module, name) and (module, name) != (torch, "random"):
                 raise Untraceable(f"{who} uses {module.__name__}.{name}")
 
     def _visit_class(self, cls: type, name: str, who: str) -> None:
         for base in cls.__mro__:
             _check_origin(base.__module__, f"{name}, a {cls.__name__}", who)
-            if _is_users_module(base.__module__) and not issubclass(base, tuple):
+            if is_users_module(base.__module__) and not issubclass(base, tuple):
                 self._follow_attributes([vars(base)], who)
 
     def _visit_function(self, function: Any, name: str, who: str) -> None:
@@ -251,7 +288,7 @@ class Reads:
             raise Untraceable(f"{who} uses {function.__name__}")
         if owner is not None and not isinstance(owner, ModuleType):
             self._visit(owner, name, who)
-        if not _is_users_module(origin):
+        if not is_users_module(origin):
             if function.__name__ in _FILE_ACCESS:
                 raise Untraceable(f"{who} uses {origin}.{function.__name__}")
             return
@@ -259,10 +296,15 @@ class Reads:
         if not isinstance(function, FunctionType):  # compiled or cached: what it does cannot be seen
             raise Untraceable(f"{who} uses {name}, a {type(function).__name__}")
         self._follow_attributes([vars(function)], who)
+        self._bind_attribute(function, "__code__", f"the code of {function.__name__} has changed")
         for variable, cell in zip(function.__code__.co_freevars, function.__closure__ or ()):
-            get = partial(getattr, cell)
-            label = f"{who} uses {variable}, which changes"
-            self._bindings.append((get, "cell_contents", get("cell_contents", _ABSENT), label))
+            self._bind_attribute(cell, "cell_contents", f"{who} uses {variable}, which changes")
+
+
+def _other_generators() -> tuple[Any, ...]:
+    """Some of the libraries' modules draw from these, such as torchvision's `RandomChoice`."""
+    state: Any = np.random.get_state()
+    return random.getstate(), state[1].tobytes(), *state[2:]
 
 
 def _modes() -> tuple[Any, ...]:

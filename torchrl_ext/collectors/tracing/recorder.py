@@ -16,6 +16,7 @@ from torchrl_ext._private import TorchDispatchMode, schema_of
 from torchrl_ext.batch import Key
 from torchrl_ext.collectors.tracing import rewrites
 from torchrl_ext.collectors.tracing.graph import (
+    PICKING,
     Function,
     Graph,
     Node,
@@ -36,7 +37,7 @@ _FACTORIES += (aten.new_ones, aten.new_full, aten.new_empty_strided)  # type: ig
 _INDEXED = {aten.gather: 2, aten.scatter: 2, aten.scatter_add: 2, aten.index_select: 2, aten.embedding: 1}
 # These hand a tensor's values to Python without any operator.
 _EXPORTS = ("tolist", "numpy", "__array__", "__dlpack__", "__repr__", "apply_", "map_", "__reduce_ex__")
-_CONSTRUCTORS = ("tensor", "as_tensor", "asarray", "new_tensor")
+_CONSTRUCTORS = ("tensor", "as_tensor", "asarray", "new_tensor", "new")
 
 
 class Recorder(TorchDispatchMode):
@@ -160,6 +161,9 @@ class Recorder(TorchDispatchMode):
             raise Untraceable(f"calls {op}, whose shape depends on the data")
         if op.overloadpacket in _INDEXED:
             graph.guard(graph.apply(aten.ge.Scalar, args[_INDEXED[op.overloadpacket]], 0), True)
+        if op in PICKING and args[0].dtype.is_floating_point and not _is_ours():
+            same = graph.apply(aten.eq.Tensor, args[0], args[0])
+            graph.guard(graph.apply(aten.all.default, same), True)
         examples = list(map(_copy, results or [node.call(lambda value: value.example)]))
         if len(examples) == 1 and not node.random:
             return [shortened(graph, node, examples[0])]
@@ -179,7 +183,11 @@ class _Functions(TorchFunctionMode):
             return result
         if name == "tolist" and args[0].dtype is torch.bool and not is_users(_caller()) and not args[0].any():
             return function(*args)  # a check of TorchRL's, which the line above has made a guard
-        listed = name in _CONSTRUCTORS and any(_has_tensor(arg) for arg in args if isinstance(arg, (list, tuple)))
+        if name in ("__getitem__", "__setitem__"):
+            listed = any(isinstance(own, (list, tuple)) and _has_tensor(own) for own in _as_tuple(args[1]))
+        else:
+            sequences = [own for own in (*args, *kwargs.values()) if isinstance(own, (list, tuple))]
+            listed = name in _CONSTRUCTORS and _has_tensor(sequences)
         if listed or name in _EXPORTS or (name == "equal" and is_users(_caller())):
             with self.recorder.attempt():
                 raise Untraceable(f"reads a tensor into Python with {name}()")
@@ -188,6 +196,10 @@ class _Functions(TorchFunctionMode):
 
 def _copy(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.detach().clone(memory_format=torch.contiguous_format)
+
+
+def _as_tuple(index: Any) -> tuple[Any, ...]:
+    return index if isinstance(index, tuple) else (index,)
 
 
 def _has_tensor(data: Any) -> bool:
@@ -231,6 +243,11 @@ def _caller() -> FrameType:
 
 
 _BETWEEN = (__package__, "torch._", "torch.utils._", "torch.overrides")
+
+
+def _is_ours() -> bool:
+    """Whether a rewrite has called the operator."""
+    return _caller().f_globals["__name__"] == rewrites.__name__
 
 
 def _asks_whether_to_project() -> bool:

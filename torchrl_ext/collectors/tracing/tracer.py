@@ -67,7 +67,7 @@ class Tracer:
         trace = self._trace
         if not self._unchecked or trace is None:
             return None
-        if trace.reads.ran_users_code and (change := trace.reads.changed()):
+        if trace.reads.has_guards and (change := trace.reads.changed()):
             self._start_over(change)
             return None
         outputs = trace.run(arrays)
@@ -90,7 +90,7 @@ class Tracer:
     def refresh(self) -> None:
         """Call this after anyone else may have changed the modules, their weights included."""
         if self._reads and (self._reads.modules_changed() or (self._trace and not self._trace.follow_state())):
-            self._start_over(self.reason)
+            self._start_over(self.reason or "its attributes or modes have changed, and it is warming up again")
 
     def _record(self, tensors: Mapping[Key, Any]) -> Mapping[Key, Any]:
         reads = Reads(self.modules)

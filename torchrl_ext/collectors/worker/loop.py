@@ -328,7 +328,7 @@ class Worker:
     def _load_weights(self) -> None:
         with self.channel.weights() as weights:
             self._weights_id, version = self.words[WEIGHTS_ID], self.words[c.VERSION]
-            self.handler.policy.load_weights(weights)
+            self.handler.load_weights(weights)
             self.words[c.IN_USE] = 1 + self.words[c.REGION]
         for key in VERSION_KEYS if self.spec.settings.track_policy_version else ():
             self.step.arrays[key][...] = version

@@ -18,6 +18,7 @@ from torchrl.modules import RandomPolicy, set_exploration_modules_spec_from_env
 
 from torchrl_ext._private import fetched, resolve, unbound_copy
 from torchrl_ext.batch import EPISODE_STEP, TRAJ_IDS
+from torchrl_ext.collectors.changes import ChangeReceiver
 from torchrl_ext.collectors.envs import state as env_state
 from torchrl_ext.collectors.envs.base import Driver
 from torchrl_ext.collectors.envs.choose import is_env, make_driver
@@ -26,8 +27,14 @@ from torchrl_ext.collectors.policies.base import NoPolicy, Policy, device_of
 from torchrl_ext.collectors.policies.eager import EagerPolicy
 from torchrl_ext.collectors.policies.traced import TracedPolicy
 from torchrl_ext.collectors.protocol.messages import VERSION_KEYS, Example, Settings, WorkerSpec
-from torchrl_ext.collectors.protocol.pickling import PolicyCopy, copy_sharing, import_gym_registry
-from torchrl_ext.collectors.protocol.weights import named_tensors
+from torchrl_ext.collectors.protocol.pickling import (
+    CHANGES,
+    PackedPolicy,
+    PolicyCopy,
+    copy_sharing,
+    import_gym_registry,
+)
+from torchrl_ext.collectors.protocol.weights import Weights, named_tensors
 from torchrl_ext.collectors.step import Step
 
 
@@ -63,6 +70,7 @@ class RequestHandler:
         self.driver = self._make_driver(self.envs)
         self.env_layout = Step(self.driver.specs).layout()
         self.policy = self._make_policy(self.own, settings)
+        self._changes = ChangeReceiver(self.own) if isinstance(spec.policy, PackedPolicy) else None
         self.step, self.acts = self.policy.step, not isinstance(self.policy, NoPolicy)
         self.driver.attach(self.step, self._beat)
         if spec.shared_instance or (spec.restarts and is_env(spec.make_env)):
@@ -110,6 +118,11 @@ class RequestHandler:
 
     def weight_shapes(self) -> dict[str, tuple[int, ...] | None]:
         return {name: None if is_lazy(t) else tuple(t.shape) for name, t in named_tensors(self.own.module).items()}
+
+    def load_weights(self, weights: Weights) -> None:
+        if self._changes and CHANGES in weights:
+            self._changes.apply(weights[CHANGES])
+        self.policy.load_weights(weights)
 
     def refresh(self) -> None:
         """Someone may have changed the policy or the envs."""
@@ -162,9 +175,14 @@ class RequestHandler:
     def lookup(self, path: str, call: tuple[tuple[Any, ...], Mapping[str, Any]] | None) -> list[Any]:
         """Read or call "env.…" on each env, or "policy.…"."""
         found, before = [], [unbound_copy(own) for own in self._transforms()] if call else None
+        changes = self._changes if call and path.startswith("policy") else None
+        if changes:
+            changes.note_state()
         for env in self.envs if path.startswith("env") else self.envs[:1]:
             value = resolve(SimpleNamespace(env=_Attributes(env, self.driver.specs), policy=self.own.policy), path)
             found.append(fetched(value) if call is None else value(*call[0], **call[1]))
+        if changes:
+            changes.accept()
         if call and not same_settings(before, self._transforms()):  # the driver has read or copied them
             self.update_envs(lambda env: None)
         return found
