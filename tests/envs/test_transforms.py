@@ -9,6 +9,7 @@ import pytest
 import torch
 import torchrl.envs as rl
 from gymnasium import spaces
+from gymnasium.wrappers import TransformReward
 from torchrl.data import Unbounded
 from torchrl.envs import Compose, GymEnv, GymWrapper, ParallelEnv, SerialEnv, TransformedEnv
 
@@ -174,12 +175,14 @@ class Endless(rl.Transform):
 
 
 class Curriculum(rl.Transform):
-    steps = 0
+    def __init__(self, change):
+        super().__init__()
+        self.change, self.steps = change, 0
 
     def _call(self, following):
         self.steps += 1
         if self.steps == 25:
-            self.container.transform[-1].max_steps = 5
+            self.change()
         return following
 
 
@@ -220,11 +223,26 @@ def test_an_unknown_transform_runs_between_traced_ones(name, soon):
         same(lambda: around(GymWrapper(Sampled())), "2 x gymnasium under 5 transforms", envs=2)
 
 
-def test_a_transform_that_changes_a_traced_one(soon):
-    def make():
-        return TransformedEnv(GymWrapper(Sampled()), Compose(Curriculum(), rl.StepCounter(3)))
+CHANGES = {
+    "attribute": lambda chain: setattr(chain[0], "max_steps", 5),
+    "values": lambda chain: chain[1].scale.mul_(2),
+    "memory": lambda chain: setattr(chain[1].scale, "data", torch.tensor(7.0)),
+}
 
-    compare(make, "gymnasium under 2 transforms", steps=60)
+
+@pytest.mark.parametrize("change", CHANGES)
+@pytest.mark.parametrize("by", ["a neighbour", "an outer layer", "the env"])
+def test_a_traced_transform_that_is_changed_within_a_batch(by, change, soon):
+    def make():
+        base, chain = Sampled(), Compose(rl.StepCounter(3), rl.RewardScaling(0, 2))
+        curriculum = Curriculum(lambda: CHANGES[change](chain))
+        if by == "the env":
+            return TransformedEnv(GymWrapper(TransformReward(base, curriculum._call)), chain)
+        if by == "a neighbour":
+            return TransformedEnv(GymWrapper(base), Compose(curriculum, chain))
+        return TransformedEnv(TransformedEnv(GymWrapper(base), chain), curriculum, auto_unwrap=False)
+
+    assert "traced" in assert_like_stock(make)[1]
 
 
 def test_layers_that_stay_nested_keep_their_own_inverses():

@@ -10,6 +10,8 @@ from typing import Any
 
 import numpy as np
 import torchrl.envs as rl
+from torch import Tensor
+from torch.nn.parameter import is_lazy
 
 from torchrl_ext._private import PHASES, call_of, namespaces_of, skipped_step
 from torchrl_ext.batch import Key, as_key
@@ -58,8 +60,26 @@ class _KnownRun(_Run):
         self._context: list[Key] = []
         self._values: list[Key] = []
         self._dropped: list[Key] = []  # keys of `_values` that the transforms remove
+        self._attributes = [table for own in transforms for table in namespaces_of(own)]
+        self._remember()
+
+    def _remember(self) -> None:
+        self._before = [table.copy() for table in self._attributes]
+        held = [own for table in self._attributes for own in table.values()]
+        self._state = [own for own in held if isinstance(own, Tensor) and not is_lazy(own)]
+        self._addresses = [own.data_ptr() for own in self._state]
+
+    def _were_changed(self) -> bool:
+        """Any code can change a transform in the middle of a batch, as a curriculum does a step limit."""
+        try:
+            return self._attributes != self._before or [own.data_ptr() for own in self._state] != self._addresses
+        except (RuntimeError, ValueError):  # two arrays were compared
+            return True
 
     def __call__(self, context: Values, values: Values) -> Values:
+        if self._were_changed():
+            self._remember()
+            self.tracer.refresh()
         if self.phase == "reset" and (len(context) > 1 or RESET not in context):
             return super().__call__(context, values)  # the first reset, or one whose request has further keys
         given = context | values
@@ -146,26 +166,8 @@ class Transformed(Source):
             self._inverses, self._steps, self._preparations, self._resets = runs = list(map(self._runs, PHASES, plan))
             self._all = [run for own in runs for run in own]
             self._tracers = [run.tracer for run in self._all if isinstance(run, _KnownRun)]
-            self._attributes = [table for own in filter(is_known, transforms) for table in namespaces_of(own)]
-        self._refresh_tracers()
-
-    def _refresh_tracers(self) -> None:
-        self._attributes_before = [table.copy() for table in self._attributes]
         for tracer in self._tracers:
             tracer.refresh()
-
-    def _through(self, runs: Sequence[_Run], context: Values, values: Values) -> Values:
-        for run in runs:
-            values = run(context, values)
-            if type(run) is _Run and self._attributes_changed():  # as a curriculum changes a step limit
-                self._refresh_tracers()
-        return values
-
-    def _attributes_changed(self) -> bool:
-        try:
-            return self._attributes != self._attributes_before
-        except (RuntimeError, ValueError):  # two arrays were compared
-            return True
 
     def _runs(self, phase: str, plan: list[tuple[rl.Transform, Any]]) -> list[_Run]:
         runs: list[_Run] = []
@@ -185,19 +187,25 @@ class Transformed(Source):
     def step(self, current: Values, preset: Values) -> Values:
         base, current = self.base, current.copy()
         if self._inverses:
-            current = self._through(self._inverses, {}, current)
+            current = _through(self._inverses, {}, current)
         if _PARTIAL in current and not current[_PARTIAL].all():  # a transform has asked to leave envs out
             if not current[_PARTIAL].any():
                 return preset | self.form.values(skipped_step(self.env, self.form.tensordict(current)), NEXT)
             base = EnvSource(self._layers[0].base_env, "")
-        return self._through(self._steps, current, base.step(current, preset))
+        return _through(self._steps, current, base.step(current, preset))
 
     def reset(self, request: Values) -> Values:
-        request = self._through(self._preparations, {}, request.copy())
-        return self._through(self._resets, request, self.base.reset(request))
+        request = _through(self._preparations, {}, request.copy())
+        return _through(self._resets, request, self.base.reset(request))
 
     def notes(self) -> list[str]:
         return list(dict.fromkeys([*super().notes(), *filter(None, (run.note() for run in self._all))]))
+
+
+def _through(runs: Sequence[_Run], context: Values, values: Values) -> Values:
+    for run in runs:
+        values = run(context, values)
+    return values
 
 
 def _kind(transform: rl.Transform, phase: str) -> type[_Run]:
