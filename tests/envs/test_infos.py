@@ -9,6 +9,7 @@ import torch
 import torchrl.envs as rl
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorWrapper
 from tensordict.nn import TensorDictModule
+from torchrl.data import Binary
 from torchrl.envs import Compose, GymEnv, GymWrapper, SerialEnv, TransformedEnv
 from torchrl.modules import MaskedCategorical, ProbabilisticActor
 
@@ -142,6 +143,7 @@ def test_the_policy_sees_a_mask_from_the_first_reset_on(make, envs):
         (Count, ["success"], 5, "'success'.*default"),
         (rl.PendulumEnv, ["success"], 0, "PendulumEnv"),
         (Informative, ["observation"], 0, "already"),
+        (lambda: TransformedEnv(GymEnv(TAXI), rl.ActionMask()), ["action_mask"], 0, "ActionMask.*info reader"),
         (Informative, {"moved": 0}, 1, "moved.*default"),
         (lambda: Forgetful(vector(SyncVectorEnv, AutoresetMode.SAME_STEP)), ["t"], 3, "final_info"),
     ],
@@ -149,6 +151,28 @@ def test_the_policy_sees_a_mask_from_the_first_reset_on(make, envs):
 def test_errors(make, keys, steps, message):
     with pytest.raises(WorkerError, match=message):
         collect(make, steps, info_keys=keys)
+
+
+@pytest.mark.parametrize("mode", [AutoresetMode.SAME_STEP, AutoresetMode.NEXT_STEP])
+def test_values_that_a_vector_wrapper_adds_at_an_episodes_end(mode):
+    def make():
+        return gym.wrappers.vector.RecordEpisodeStatistics(vector(SyncVectorEnv, mode))
+
+    batch, _ = collect(make, 1, frames_per_batch=24, info_keys={("episode", "l"): 0, "t": -1})
+    batch = batch[batch.get(MASK, torch.ones(batch.shape, dtype=torch.bool))]
+    ended = batch["next", "terminated"][:, 0]
+    assert ended.any() and torch.equal(batch["next", "episode", "l"][ended], batch["next", "t"][ended])
+    assert torch.equal(batch["next", "t"], batch["t"] + 1) and not batch["episode", "l"].any()
+
+
+def test_a_mask_from_an_info_reader_reaches_a_transform():
+    def make():
+        reader = rl.default_info_dict_reader(["action_mask"], {"action_mask": Binary(6, dtype=torch.bool)})
+        env = GymEnv(TAXI, categorical_action_encoding=True).set_info_dict_reader(reader)
+        return TransformedEnv(env, rl.ActionMask())
+
+    batch, _ = collect(make, 30)
+    assert batch["action_mask"].gather(-1, batch["action"][:, None]).all()
 
 
 def test_keys_survive_an_update_of_the_envs():

@@ -18,7 +18,7 @@ from torchrl.data import Categorical, NonTensor, Unbounded
 from torchrl.envs import EnvBase, GymEnv, GymWrapper, SerialEnv, TransformedEnv
 
 from tests.envs.oracle import BOX, PIXELS, Sampled, collect, compare, inline
-from torchrl_ext import WorkerError
+from torchrl_ext import Collector, WorkerError
 
 SPACES = {
     "box": (BOX, BOX),
@@ -186,6 +186,38 @@ def test_blackjack(make):
         observation, reward, over, *_ = env.step(int(step["action"]))
         assert step["next", "reward"] == reward
         observation = env.reset()[0] if over else observation
+
+
+@pytest.mark.parametrize("envs", [1, 2])
+@pytest.mark.parametrize("last", [rl.InitTracker, lambda: lambda td: td])
+def test_blackjack_under_transforms(last, envs):
+    def make():
+        env = GymEnv("Blackjack-v1", categorical_action_encoding=True)
+        floats = rl.DTypeCastTransform(torch.int64, torch.float32, in_keys=["observation"])
+        return TransformedEnv(env, rl.Compose(floats, rl.StepCounter(), rl.RewardSum(), last()))
+
+    batch, _ = collect(make, 20, envs_per_worker=envs)
+    plain, _ = collect(partial(gym.make, "Blackjack-v1"), 20, envs_per_worker=envs)
+    assert batch["observation"].dtype is torch.float32 and torch.equal(batch["observation"], plain["observation"])
+    assert torch.equal(batch["step_count"] == 0, plain["is_init"])
+
+
+def test_the_transforms_over_replaced_specs_are_the_callers_own():
+    env = TransformedEnv(GymEnv("Blackjack-v1"), rl.RewardScaling(0, 1))
+    with Collector(env, frames_per_batch=20) as collector:
+        assert collector.next()["next", "reward"].max() <= 1
+        env.append_transform(rl.RewardScaling(5, 1))
+        assert collector.next()["next", "reward"].min() >= 4
+
+
+@pytest.mark.parametrize("wrap", [lambda make: make(), lambda make: gym.vector.SyncVectorEnv([make])])
+def test_objectives_that_a_wrapper_has_summed(wrap):
+    mo = pytest.importorskip("mo_gymnasium")
+
+    def make():
+        return mo.wrappers.LinearReward(mo.make("deep-sea-treasure-v0"), weight=np.array([0.0, 3.0]))
+
+    assert collect(partial(wrap, make), 2)[0]["next", "reward"].flatten().tolist() == [-3, -3]
 
 
 class Subclass(GymWrapper):

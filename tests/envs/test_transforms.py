@@ -83,7 +83,7 @@ def test_every_known_transform(kind, monkeypatch):
         return TransformedEnv(base(), TRANSFORMS[kind]())
 
     made = TRANSFORMS[kind]()
-    fast = f"gymnasium under {len(made) if isinstance(made, Compose) else 1} transforms"
+    fast = f"gymnasium under {len(made)} transforms" if isinstance(made, Compose) else "gymnasium under 1 transform"
     fast = "gymnasium" if kind is rl.TensorDictPrimer else fast
     compare(one, fast)
     compare(one, fast if kind in PER_ENV else f"3 x {fast}", envs=3)
@@ -114,8 +114,8 @@ def test_transforms_that_differ_between_envs_are_not_shared():
     def oracle():
         return SerialEnv(3, [lambda n=n: TransformedEnv(GymWrapper(Sampled()), rl.StepCounter(n)) for n in (2, 3, 4)])
 
-    compare(counter(), "3 x gymnasium under 1 transforms", 3, oracle)
-    compare(oracle, "3 x gymnasium under 1 transforms")
+    compare(counter(), "3 x gymnasium under 1 transform", 3, oracle)
+    compare(oracle, "3 x gymnasium under 1 transform")
 
 
 def test_a_call_that_adds_a_transform_takes_effect():
@@ -219,7 +219,7 @@ def test_an_unknown_transform_runs_between_traced_ones(name, soon):
     described = same(lambda: around(GymWrapper(Sampled())), "gymnasium under 5 transforms")
     assert "traced" in described and f"{name} is no known transform" in described
     if name != "TrajCounter":  # it numbers the members of a batch in another way
-        same(lambda: around(SerialEnv(2, counted)), "2 x gymnasium under 1 transforms under 5 transforms")
+        same(lambda: around(SerialEnv(2, counted)), "2 x gymnasium under 1 transform under 5 transforms")
         same(lambda: around(GymWrapper(Sampled())), "2 x gymnasium under 5 transforms", envs=2)
 
 
@@ -253,7 +253,7 @@ def test_layers_that_stay_nested_keep_their_own_inverses():
     def make():
         return TransformedEnv(TransformedEnv(GymWrapper(Sampled()), Mirror()), Charged(), auto_unwrap=False)
 
-    compare(make, "gymnasium under 1 transforms under 1 transforms")
+    compare(make, "gymnasium under 1 transform under 1 transform")
 
 
 def counted_pole():
@@ -374,6 +374,7 @@ EDITS = {
     "rollout": lambda env: env.rollout(4, lambda td: td.set("action", env.action_spec.zero())),
     "seed": lambda env: env.set_seed(5),
     "append": lambda env: env.append_transform(rl.RewardScaling(1, 2)),
+    "frame_skip": lambda env: setattr(env.base_env, "wrapper_frame_skip", 2),
 }
 
 
@@ -385,6 +386,18 @@ def test_the_callers_own_env_can_be_changed_between_batches(edit, norm, soon):
         return TransformedEnv(GymWrapper(Sampled()), Compose(*chain))
 
     assert_like_stock(make, lambda env, index: index == 1 and EDITS[edit](env))
+
+
+def test_a_wrapper_that_has_rebuilt_its_env():
+    def rebuild(env, index):
+        env.rebuild_with_kwargs(g=index * 20.0)
+        env.set_seed(index)
+
+    assert_like_stock(partial(GymEnv, "Pendulum-v1"), rebuild)
+    assert_like_stock(lambda: TransformedEnv(GymEnv("Pendulum-v1"), rl.RewardSum()), rebuild)
+    with inline(partial(GymEnv, "CartPole-v1"), envs_per_worker=2, frames_per_batch=12) as collector:
+        collector.call_env("rebuild_with_kwargs", max_episode_steps=3)
+        assert collector.next()["next", "done"].flatten().tolist() == [False, False, True] * 4
 
 
 def test_the_members_of_the_callers_serial_env_keep_their_own_transforms(soon):
@@ -401,7 +414,7 @@ def test_traced_copies_of_an_env_share_its_statistics(soon):
     env = TransformedEnv(GymEnv("Pendulum-v1"), rl.VecNormV2(decay=1.0, **OBS))
     with MultiSyncCollector([env] * 2, frames_per_batch=320, envs_per_worker=2, backend="inline") as collector:
         collector.next()
-        assert "2 x gymnasium under 1 transforms (traced)" in repr(collector)
+        assert "2 x gymnasium under 1 transform (traced)" in repr(collector)
     assert env.state_dict()["_extra_state"]["count.-|-.observation"] == 320 + 4  # steps and resets
 
 
@@ -426,7 +439,7 @@ def test_a_seed_repeats_a_run_across_the_switch_to_a_trace(soon):
 
 
 def test_the_torch_engine_traces_nothing(soon):
-    assert collect(counted_pole, 20, engine="torch")[1] == "gymnasium under 1 transforms"
+    assert collect(counted_pole, 20, engine="torch")[1] == "gymnasium under 1 transform"
 
 
 def test_random_actions_follow_an_action_mask():

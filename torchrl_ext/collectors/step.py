@@ -93,7 +93,7 @@ class Step:
         except RuntimeError as error:
             raise ValueError(
                 "the env's specs do not give one tensor of fixed shape per key; pad dynamic shapes, "
-                "put unlike agents in groups of their own, and pass an env with a Tuple space without GymWrapper"
+                "put unlike agents in groups of their own, and give unlike envs to workers of their own"
             ) from error
         self.actions = [as_key(key) for key in env.action_keys]
         self.rewards = [("next", *as_key(key)) for key in env.reward_keys]

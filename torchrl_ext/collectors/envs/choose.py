@@ -26,6 +26,7 @@ from torchrl_ext._private import (
     unbound_copy,
 )
 from torchrl_ext.batch import DONE, DONE_NAMES, Key, as_key
+from torchrl_ext.collectors.envs import state
 from torchrl_ext.collectors.envs.base import Driver
 from torchrl_ext.collectors.envs.general import GroupDriver, TorchRLDriver
 from torchrl_ext.collectors.envs.known import Added, is_known, is_per_env, peel, primed_values, same_settings
@@ -82,11 +83,18 @@ class _Chooser:
                 f"info_keys cannot see a gymnasium env's info in this {type(hidden[0]).__name__}; "
                 "if it holds a GymWrapper, give that an info reader with set_info_dict_reader"
             )
+        unknown = self.settings.info_keys.keys() - {key for raw in self.raws.values() if raw for key in raw.reported}
+        for own in state.transforms(envs[0]):
+            if read := sorted(unknown & set(map(as_key, own.in_keys))):
+                raise ValueError(
+                    f"{type(own).__name__} reads {read}, but transforms do not see info_keys; "
+                    "give the GymWrapper an info reader with set_info_dict_reader instead"
+                )
 
     def _equipped(self, built: Any, policy: Any) -> EnvBase:
         """Wrap the env, leaving it unchanged, in what the policy and `max_frames_per_traj` need."""
         if isinstance(built, EnvBase):
-            found = {core: self.gym and self.gym.unwrapped(core, chain, core is built) for core, chain in _cores(built)}
+            found = {core: self.gym and self.gym.unwrapped(core, chain, built) for core, chain in _cores(built)}
             raw = found.get(built)
         else:
             raw = self.gym.bare(built)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -31,7 +32,7 @@ class RawDriver(Driver):
     seeds_at_once = False  # seeding takes a reset, which may be slow: it waits for `start` unless others use the envs
 
     def __init__(self, raws: Sequence[Raw], specs: EnvBase, primed: Mapping[Key, Any]) -> None:
-        self.raw, self.specs, self.primed = raws[0], specs, primed
+        self.raws, self.raw, self.specs, self.primed = raws, raws[0], specs, primed
         for raw in raws:
             raw.driven = True
         self.latest = [own for raw in raws for own in raw.latest]
@@ -99,9 +100,15 @@ class GymDriver(RawDriver):
 
     def __init__(self, raws: Sequence[Raw], specs: EnvBase, primed: Mapping[Key, Any]) -> None:
         super().__init__(raws, specs, primed)
-        singles = [raw.env if raw.repeat == 1 else _Repeated(raw.env, raw.repeat) for raw in raws]
-        self.envs: Sequence[Any] = self.raw.env.envs if self.raw.is_vector else singles
         self._resets_itself = self._as_wrapper and self.raw.env.autoreset_mode is AutoresetMode.SAME_STEP
+        self.envs: list[Any] = []
+        self.refresh()
+
+    def refresh(self) -> None:
+        singles = [raw.env if raw.repeat == 1 else _Repeated(raw.env, raw.repeat) for raw in self.raws]
+        envs = list(self.raw.env.envs) if self.raw.is_vector else singles
+        if envs != self.envs:
+            self.envs, self._moves = envs, -1
 
     def bind(self) -> None:
         super().bind()
@@ -180,11 +187,15 @@ def _quick_reader(leaf: Leaf, rows: np.ndarray) -> Callable[[], Any] | None:
     return None
 
 
+@dataclass
 class _Repeated:
     """`frame_skip`, for an env that cannot skip frames itself."""
 
-    def __init__(self, env: Env, times: int) -> None:
-        self.env, self.reset, self.times = env, env.reset, times
+    env: Env
+    times: int
+
+    def reset(self, **options: Any) -> tuple[Any, Any]:
+        return self.env.reset(**options)
 
     def step(self, action: Any) -> tuple[Any, ...]:
         total: Any = 0

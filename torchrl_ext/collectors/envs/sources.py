@@ -148,6 +148,9 @@ class DriverSource(_Buffered):
     def seed(self, seed: int, static: bool) -> int:
         return self.driver.seed(seed, static)
 
+    def refresh(self) -> None:
+        self.driver.refresh()
+
     def step(self, current: Values, preset: Values) -> Values:
         data = self.data
         for key in data.actions:

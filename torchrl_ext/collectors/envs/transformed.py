@@ -29,6 +29,7 @@ class _Run:
     def __init__(self, transforms: Sequence[rl.Transform], phase: str, form: Form) -> None:
         self.phase, self.form = phase, form
         self.calls = [call for transform in transforms if (call := call_of(transform, phase))]
+        self._in_steps = any(call_of(own, step) for own in transforms for step in ("inverse", "step"))
         self.prefix = NEXT if phase == "step" else ()
         self.names = ", ".join(getattr(vars(own).get("func"), "__name__", type(own).__name__) for own in transforms)
 
@@ -43,8 +44,7 @@ class _Run:
         return form.values(data, self.prefix)
 
     def note(self) -> str | None:
-        when = "resets" if self.phase in ("prepare", "reset") else "steps"
-        return f"{self.names} is no known transform, and runs eagerly in {when}"
+        return f"{self.names} is no known transform, and runs eagerly{'' if self._in_steps else ' in resets'}"
 
 
 class _KnownRun(_Run):
@@ -162,7 +162,8 @@ class Transformed(Source):
             transforms = [own for own in transforms if type(own) is not rl.VecGymEnvTransform]
         plan = [[(own, _kind(own, phase)) for own in transforms if call_of(own, phase)] for phase in PHASES]
         if plan != self._plan:
-            self._plan, self.name = plan, f"{self.base.name} under {len(transforms)} transforms"
+            self._plan = plan
+            self.name = f"{self.base.name} under {len(transforms)} transform{'s' * (len(transforms) != 1)}"
             self._inverses, self._steps, self._preparations, self._resets = runs = list(map(self._runs, PHASES, plan))
             self._all = [run for own in runs for run in own]
             self._tracers = [run.tracer for run in self._all if isinstance(run, _KnownRun)]

@@ -11,13 +11,14 @@ import numpy as np
 import torch
 from gymnasium import spaces
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv, VectorWrapper
-from torchrl.data import Categorical, Composite, Unbounded
+from torchrl.data import Categorical, Composite, Stacked, Unbounded
 from torchrl.envs import EnvBase, GymEnv, GymWrapper, Transform, VecGymEnvTransform, default_info_dict_reader
 from torchrl.envs.libs.gym import terminal_obs_reader
 
 from torchrl_ext._private import SpecsOnly, gives_numpy_actions, wrapped_gym_env
 from torchrl_ext.batch import DONE_NAMES, Key, as_key
 from torchrl_ext.collectors.envs.infos import Latest
+from torchrl_ext.collectors.envs.known import peel
 from torchrl_ext.collectors.envs.spaces import Leaf, Translation
 
 _CONVERSIONS = {"read_action", "read_done", "read_obs", "read_reward", "_step", "_reset", "step", "reset"}
@@ -36,19 +37,28 @@ _NOT_OF_THE_TASK = {
 class Raw:
     """A gymnasium env or vector env, and how its values become keys."""
 
-    env: Any
+    source: Any  # the env, or the `GymWrapper` that holds it
     observations: Translation
     actions: Translation
     specs: EnvBase
-    wrapper: GymWrapper | None = None
-    repeat: int = 1  # steps of the env in one step of the wrapper
     reported: list[Key] = field(default_factory=list)  # the values of `info` that the wrapper's specs have
     obstacle: str | None = None  # why only the wrapper's own methods can step it
     driven: bool = False  # a driver steps it directly
 
     def __post_init__(self) -> None:
+        self.wrapper = self.source if isinstance(self.source, GymWrapper) else None
         self.is_vector = isinstance(self.env, VectorEnv)
         self.latest = [Latest() for _ in range(self.env.num_envs if self.is_vector else 1)]
+
+    @property
+    def env(self) -> Any:
+        """A wrapper can be given another, as by `rebuild_with_kwargs`."""
+        return self.source if self.wrapper is None else wrapped_gym_env(self.wrapper)
+
+    @property
+    def repeat(self) -> int:
+        """Steps of the env in one step of the wrapper."""
+        return 1 if self.wrapper is None else self.wrapper.wrapper_frame_skip
 
     def steps_like(self, other: Raw) -> bool:
         spaces_and_keys = [(raw.observations.space, raw.actions.space, raw.reported) for raw in (self, other)]
@@ -113,14 +123,14 @@ def bare(env: Any) -> Raw:
     return Raw(env, observations, actions, SpecsOnly(lead, **specs))
 
 
-def unwrapped(wrapper: EnvBase, transforms: Sequence[Transform], alone: bool) -> Raw | None:
+def unwrapped(wrapper: EnvBase, transforms: Sequence[Transform], outermost: EnvBase) -> Raw | None:
     """The gymnasium env of a `GymWrapper` under these transforms; None if there is none, or its specs do not fit."""
     env = wrapped_gym_env(wrapper) if isinstance(wrapper, GymWrapper) else None
     if not isinstance(env, (gymnasium.Env, VectorEnv)):
         return None
     observations = Translation(_single_space(env, "observation"), "pixels" if wrapper.from_pixels else "observation")
     actions = Translation(_single_space(env, "action"), "action")
-    raw = Raw(env, observations, actions, wrapper, wrapper, wrapper.wrapper_frame_skip)
+    raw = Raw(wrapper, observations, actions, wrapper)
     read = [
         as_key(key)
         for own in wrapper.info_dict_reader
@@ -136,17 +146,24 @@ def unwrapped(wrapper: EnvBase, transforms: Sequence[Transform], alone: bool) ->
     fits = observations.adopt(wrapper.full_observation_spec, read), actions.adopt(wrapper.full_action_spec)
     if all(fits):
         return raw
-    if not alone or raw.obstacle or raw.is_vector or read:
+    if raw.obstacle or raw.is_vector or read:
         return None
-    # TorchRL cannot step this wrapper, and no env around it relies on its specs.
+    if outermost is wrapper:
+        raw.specs = SpecsOnly.like(wrapper)
+    elif peel(outermost)[1] is not wrapper or not _has_ragged_specs(wrapper):
+        return None
+    # TorchRL cannot step this wrapper. Transforms ask it for its specs, so under those it gets the new ones itself.
     own = bare(env)
     if not fits[0]:
-        raw.observations = own.observations
-        raw.specs = SpecsOnly.like(raw.specs, observation=own.specs.full_observation_spec)
+        raw.observations, raw.specs.full_observation_spec = own.observations, own.specs.full_observation_spec
     if not fits[1]:
-        raw.actions = own.actions
-        raw.specs = SpecsOnly.like(raw.specs, action=own.specs.full_action_spec)
+        raw.actions, raw.specs.full_action_spec = own.actions, own.specs.full_action_spec
+    outermost.empty_cache()
     return raw
+
+
+def _has_ragged_specs(env: EnvBase) -> bool:
+    return any(isinstance(spec, Stacked) for spec in env.specs.values(True, True))
 
 
 def _obstacle(wrapper: GymWrapper, raw: Raw, transforms: Sequence[Transform]) -> str | None:
@@ -198,8 +215,12 @@ def _reward_spec(env: Any) -> Composite:
 def _reward_space(env: Any) -> Any:
     if hasattr(env, "reward_space"):
         return env.reward_space
+    if type(env).__name__ == "LinearReward":  # MO-Gymnasium's wrapper, which makes one reward of them
+        return None
+    if isinstance(env, SyncVectorEnv):
+        return _reward_space(env.envs[0])
     if isinstance(env, (gymnasium.Wrapper, VectorWrapper)):
         return _reward_space(env.env)
-    if isinstance(env, (SyncVectorEnv, AsyncVectorEnv)) and env.call("has_wrapper_attr", "reward_space")[0]:
+    if isinstance(env, AsyncVectorEnv) and env.call("has_wrapper_attr", "reward_space")[0]:
         return env.get_attr("reward_space")[0]
     return None

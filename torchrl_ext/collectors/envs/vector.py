@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -35,6 +35,12 @@ class VectorDriver(RawDriver):
         piped = isinstance(env.unwrapped, AsyncVectorEnv) and not env.unwrapped.shared_memory
         self._must_reset_by_step = piped and mode is AutoresetMode.NEXT_STEP
         self._ended = np.zeros(env.num_envs, bool)  # in the last step, and not reset on request since
+        # A wrapper adds its values for a last step to the `info` of the reset in that step. Their names tell them apart.
+        self._mixes_infos = mode is AutoresetMode.SAME_STEP and env is not env.unwrapped
+        self._of_resets: set[str] = set()
+
+    def refresh(self) -> None:
+        self.env = self.raw.env
 
     def apply_seeds(self) -> None:
         seeds, self._seeds = list(self._seeds), ()
@@ -53,6 +59,8 @@ class VectorDriver(RawDriver):
             self._reset_by_step(self._ended)
         self._ended = np.zeros_like(self._ended)
         self._observation, self._info = self.env.reset(**options)
+        if self._mixes_infos and self.latest[0].wanted:
+            self._of_resets.update(name for i in range(len(self.latest)) for name in _InfoOfOne(self._info, i))
 
     def _reset_by_step(self, envs: Mask) -> list[tuple[int, Any, Any]]:
         """Send a step to these envs alone, which they answer with a reset."""
@@ -93,7 +101,8 @@ class VectorDriver(RawDriver):
         for rows, value in self._fresh:
             rows[envs] = value
         for i in envs.nonzero()[0].tolist():
-            self.latest[i].info = _InfoOfOne(self._info, i)
+            info = _InfoOfOne(self._info, i)
+            self.latest[i].info = info.part(self._of_resets) if self._mixes_infos else info
 
     def step(self, active: Mask | None) -> None:
         if self._moves != self.data.moves:
@@ -127,6 +136,8 @@ class VectorDriver(RawDriver):
             if self.latest[i].wanted and "final_info" not in info:
                 raise ValueError("the VectorEnv gives no 'final_info' for info_keys; use its NEXT_STEP autoreset mode")
             self.latest[i].info = info.get("final_info")
+            if self._mixes_infos and self.latest[i].wanted:
+                self.latest[i].info = info.part(info.keys() - self._of_resets) | dict(info["final_info"])
 
 
 def _autoreset_mode(env: VectorEnv) -> AutoresetMode:
@@ -151,6 +162,9 @@ class _InfoOfOne(Mapping[str, Any]):
         if mask is not None and not mask[self._i]:
             raise KeyError(name)
         return _InfoOfOne(value, self._i) if isinstance(value, Mapping) else value[self._i]
+
+    def part(self, names: Iterable[str]) -> dict[str, Any]:
+        return {name: self[name] for name in names if name in self}
 
     def __iter__(self) -> Any:
         return (name for name in self._info if not name.startswith("_") and name in self)
