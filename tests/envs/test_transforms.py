@@ -245,6 +245,38 @@ def test_a_traced_transform_that_is_changed_within_a_batch(by, change, soon):
     assert "traced" in assert_like_stock(make)[1]
 
 
+class Goal(rl.Transform):
+    def _reset(self, tensordict, fresh):
+        return fresh.set("goal", fresh["observation"] + 5)
+
+    def transform_observation_spec(self, spec):
+        return spec.clone().set("goal", Unbounded((*spec.shape, 3)))
+
+
+class OwnEnv(TransformedEnv):
+    pass
+
+
+@pytest.mark.parametrize("kind", [TransformedEnv, OwnEnv])
+@pytest.mark.parametrize("base", [lambda: GymWrapper(Sampled()), lambda: SerialEnv(2, lambda: GymWrapper(Sampled()))])
+def test_an_observation_that_only_resets_give_lasts_through_the_episode(kind, base):
+    ours, _ = collect(lambda: kind(base(), Goal()), 20)
+    env = kind(base(), Goal())
+    env.set_seed(3)
+    expected = env.rollout(20, break_when_any_done=False)["goal"]
+    assert torch.equal(ours["goal"], expected) and torch.equal(ours["next", "goal"], expected)
+
+
+@pytest.mark.parametrize("envs", [1, 2])
+def test_a_function_that_resizes_an_observation(envs):
+    def make():
+        return TransformedEnv(GymWrapper(Sampled()), lambda td: td.set("observation", td["observation"][:2]))
+
+    ours, plain = (collect(own, 20, envs_per_worker=envs)[0] for own in (make, Sampled))
+    for key in ("observation", ("next", "observation")):
+        assert torch.equal(ours[key], plain[key][..., :2])
+
+
 def test_layers_that_stay_nested_keep_their_own_inverses():
     class Charged(rl.Transform):
         def _step(self, tensordict, following):

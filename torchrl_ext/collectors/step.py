@@ -98,8 +98,8 @@ class Step:
         self.actions = [as_key(key) for key in env.action_keys]
         self.rewards = [("next", *as_key(key)) for key in env.reward_keys]
         self.state = {as_key(key) for key in env.full_state_spec.keys(True, True)}
-        self.observed = [as_key(key) for key in env.full_observation_spec.keys(True, True)]
-        self.observed += [as_key(key) for key in env.done_keys]
+        self.observations = [as_key(key) for key in env.full_observation_spec.keys(True, True)]
+        self.observed = self.observations + [as_key(key) for key in env.done_keys]
         self.outputs = list(self.actions)  # what the policy writes
         if ("done",) not in self.arrays:
             for name in DONE_NAMES:
@@ -150,6 +150,12 @@ class Step:
         self._now[at] = self._next[at]
         for key in self._carried_objects:
             self.arrays[key][at] = self.arrays[("next", *key)][at]
+
+    def hold(self, at: Any = ...) -> None:
+        """After a reset: an observation that steps leave out, such as a goal, keeps its value through the episode."""
+        for key in self.observations:
+            if ("next", *key) in self.arrays:
+                self.arrays[("next", *key)][at] = self.arrays[key][at]
 
     def get(self, key: Key, at: Any = ...) -> Any:
         array = (self.arrays[key] if at is ... else self.arrays[key][at]).copy()

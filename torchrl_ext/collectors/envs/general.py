@@ -67,6 +67,7 @@ class TorchRLDriver(Driver):
 
     def _show(self) -> None:
         self.data.write(self._current, at=self.at)
+        self.data.hold(self.at)
 
 
 class GroupDriver(Driver):

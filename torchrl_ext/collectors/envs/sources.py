@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from copy import deepcopy
@@ -224,16 +225,27 @@ class SourceDriver(Driver):
         return self.source.seed(seed, static)
 
     def start(self) -> None:
-        self.data.update(self.source.reset({}), self.at)
+        data, fresh = self.data, self.source.reset({})
+        for key in data.observations if not data.sealed else ():
+            # As in TorchRL's collector, a function or transform may resize an observation without a word in the specs.
+            if key in fresh and math.prod(fresh[key].shape) != data.arrays[key][self.at].size:
+                for own in (key, ("next", *key)):
+                    data.add(own, data.dtypes[key], fresh[key].shape[len(self.specs.batch_size) :])
+        data.update(fresh, self.at)
+        data.hold(self.at)
         self._moves = -1
 
     def reset(self, ended: Mask) -> None:
-        data, at = self.data, self.at
         self._ended.reshape(-1)[:] = ended
         fresh = self.source.reset({RESET: self._ended})
         if len(ended) == 1:
-            data.update(fresh, at)
-            return
+            self.data.update(fresh, self.at)
+        else:
+            self._update_ended(fresh)
+        self.data.hold(self.at)
+
+    def _update_ended(self, fresh: Values) -> None:
+        data, at = self.data, self.at
         places = list(zip(*self._ended[..., 0].nonzero()))
         for key, value in fresh.items():
             if key not in data.arrays:
