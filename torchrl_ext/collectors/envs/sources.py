@@ -204,6 +204,11 @@ class Stack(_Buffered):
         self.data.update({key: value for key, value in values.items() if key in wanted}, (i, ...))
 
 
+def _checks_shapes(source: Source) -> bool:
+    """Whether the innermost envs are held to their spaces, so that any other shape is the work of a transform."""
+    return not isinstance(source, EnvSource) and all(map(_checks_shapes, source.parts))
+
+
 def _row(values: Values, i: int) -> Values:
     return {key: value[i, ...] for key, value in values.items()}
 
@@ -226,14 +231,19 @@ class SourceDriver(Driver):
 
     def start(self) -> None:
         data, fresh = self.data, self.source.reset({})
-        for key in data.observations if not data.sealed else ():
-            # As in TorchRL's collector, a function or transform may resize an observation without a word in the specs.
-            if key in fresh and math.prod(fresh[key].shape) != data.arrays[key][self.at].size:
-                for own in (key, ("next", *key)):
-                    data.add(own, data.dtypes[key], fresh[key].shape[len(self.specs.batch_size) :])
+        if not data.sealed and _checks_shapes(self.source):
+            self._take_shapes(fresh)
         data.update(fresh, self.at)
         data.hold(self.at)
         self._moves = -1
+
+    def _take_shapes(self, fresh: Values) -> None:
+        """As in TorchRL's collector, a function or transform may resize an observation without a word in the specs."""
+        data = self.data
+        for key in data.observations:
+            if key in fresh and math.prod(fresh[key].shape) != data.arrays[key][self.at].size:
+                for own in (key, ("next", *key)):
+                    data.add(own, data.dtypes[key], fresh[key].shape[len(self.specs.batch_size) :])
 
     def reset(self, ended: Mask) -> None:
         self._ended.reshape(-1)[:] = ended

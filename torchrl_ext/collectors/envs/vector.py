@@ -35,7 +35,7 @@ class VectorDriver(RawDriver):
         piped = isinstance(env.unwrapped, AsyncVectorEnv) and not env.unwrapped.shared_memory
         self._must_reset_by_step = piped and mode is AutoresetMode.NEXT_STEP
         self._ended = np.zeros(env.num_envs, bool)  # in the last step, and not reset on request since
-        # A wrapper adds its values for a last step to the `info` of the reset in that step. Their names tell them apart.
+        # A wrapper adds its values for a last step to the `info` of the reset in that step. Names tell them apart.
         self._mixes_infos = mode is AutoresetMode.SAME_STEP and env is not env.unwrapped
         self._of_resets: set[str] = set()
 
