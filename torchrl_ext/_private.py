@@ -292,6 +292,11 @@ def call_of(transform: Transform, phase: str) -> Callable[[Any, Any], TensorDict
     return (lambda _, data: invert(data)) if inverts or transform.in_keys_inv else None
 
 
+def sees_the_step_before(transform: Transform) -> bool:
+    """Most transforms, and all functions, are given only the next step."""
+    return getattr(transform._step, "__func__", None) is not Transform._step
+
+
 def _prepare_reset(transform: Transform, _: Any, request: TensorDictBase) -> TensorDictBase:
     prepared = transform._reset_env_preprocess(None if request.is_empty() else request)
     return request if prepared is None else prepared

@@ -39,7 +39,6 @@ class InfoDriver(Decorator):
     def __init__(self, inner: Driver, latest: Sequence[Latest], defaults: Mapping[Key, Any]) -> None:
         super().__init__(inner)
         self.latest, self.defaults = latest, dict(defaults)
-        self._moves = -1
         for own in latest:
             own.wanted = True
 

@@ -13,7 +13,7 @@ import torchrl.envs as rl
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
-from torchrl_ext._private import PHASES, call_of, namespaces_of, skipped_step
+from torchrl_ext._private import PHASES, call_of, namespaces_of, sees_the_step_before, skipped_step
 from torchrl_ext.batch import Key, as_key
 from torchrl_ext.collectors.envs.known import Added, flatten, is_known
 from torchrl_ext.collectors.envs.sources import NEXT, RESET, EnvSource, Form, Source, Values, to_tensors, to_values
@@ -30,12 +30,13 @@ class _Run:
         self.phase, self.form = phase, form
         self.calls = [call for transform in transforms if (call := call_of(transform, phase))]
         self._in_steps = any(call_of(own, step) for own in transforms for step in ("inverse", "step"))
+        self._needs_context = phase != "step" or any(map(sees_the_step_before, transforms))
         self.prefix = NEXT if phase == "step" else ()
         self.names = ", ".join(getattr(vars(own).get("func"), "__name__", type(own).__name__) for own in transforms)
 
     def __call__(self, context: Values, values: Values) -> Values:
         form = self.form
-        given = to_tensors(context, copy=True)
+        given = to_tensors(context, copy=True) if self._needs_context else {}
         before, data = form.nest(given), form.tensordict(values, self.prefix)
         for call in self.calls:
             data = call(before, data)
