@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from copy import deepcopy
@@ -148,6 +149,9 @@ class DriverSource(_Buffered):
     def seed(self, seed: int, static: bool) -> int:
         return self.driver.seed(seed, static)
 
+    def refresh(self) -> None:
+        self.driver.refresh()
+
     def step(self, current: Values, preset: Values) -> Values:
         data = self.data
         for key in data.actions:
@@ -200,6 +204,11 @@ class Stack(_Buffered):
         self.data.update({key: value for key, value in values.items() if key in wanted}, (i, ...))
 
 
+def _checks_shapes(source: Source) -> bool:
+    """Whether the innermost envs are held to their spaces, so that any other shape is the work of a transform."""
+    return not isinstance(source, EnvSource) and all(map(_checks_shapes, source.parts))
+
+
 def _row(values: Values, i: int) -> Values:
     return {key: value[i, ...] for key, value in values.items()}
 
@@ -221,16 +230,32 @@ class SourceDriver(Driver):
         return self.source.seed(seed, static)
 
     def start(self) -> None:
-        self.data.update(self.source.reset({}), self.at)
+        data, fresh = self.data, self.source.reset({})
+        if not data.sealed and _checks_shapes(self.source):
+            self._take_shapes(fresh)
+        data.update(fresh, self.at)
+        data.hold(self.at)
         self._moves = -1
 
+    def _take_shapes(self, fresh: Values) -> None:
+        """As in TorchRL's collector, a function or transform may resize an observation without a word in the specs."""
+        data = self.data
+        for key in data.observations:
+            if key in fresh and math.prod(fresh[key].shape) != data.arrays[key][self.at].size:
+                for own in (key, ("next", *key)):
+                    data.add(own, data.dtypes[key], fresh[key].shape[len(self.specs.batch_size) :])
+
     def reset(self, ended: Mask) -> None:
-        data, at = self.data, self.at
         self._ended.reshape(-1)[:] = ended
         fresh = self.source.reset({RESET: self._ended})
         if len(ended) == 1:
-            data.update(fresh, at)
-            return
+            self.data.update(fresh, self.at)
+        else:
+            self._update_ended(fresh)
+        self.data.hold(self.at)
+
+    def _update_ended(self, fresh: Values) -> None:
+        data, at = self.data, self.at
         places = list(zip(*self._ended[..., 0].nonzero()))
         for key, value in fresh.items():
             if key not in data.arrays:
