@@ -137,15 +137,13 @@ def namespaces_of(value: Any) -> list[dict[str, Any]]:
     return [vars(value)]
 
 
-def settings_of(value: Any) -> dict[str, Any]:
-    """The attributes that decide what a module does in a forward pass, other than its weights."""
-    if isinstance(value, TensorDictBase):
-        return {}
+def is_setting(owner: Any, name: str) -> bool:
+    """Whether an attribute can decide what a module does in a forward pass, and is none of its weights."""
     unused = ("_backward_", "_is_full_backward_hook", "_state_dict_", "_load_state_dict_", "_compiled_call_impl")
-    weights = ("_parameters", "_buffers", *RNN_CACHES)
-    return {name: own for name, own in vars(value).items() if not name.startswith(unused) and name not in weights}
+    return not (isinstance(owner, TensorDictBase) or name.startswith(unused) or name in RNN_CACHES)
 
 
+WEIGHT_TABLES = ("_parameters", "_buffers")
 # A recurrent module's list of its weights, which it makes anew whenever a loss has swapped those.
 RNN_CACHES = ("_flat_weights", "_flat_weight_refs")
 
@@ -300,6 +298,11 @@ def call_of(transform: Transform, phase: str) -> Callable[[Any, Any], TensorDict
     alone = overrides("inv") and transform.container.transform is transform  # a `Compose` passes `inv` over
     invert = transform.inv if alone else transform._inv_call
     return (lambda _, data: invert(data)) if inverts or transform.in_keys_inv else None
+
+
+def sees_the_step_before(transform: Transform) -> bool:
+    """Most transforms, and all functions, are given only the next step."""
+    return getattr(transform._step, "__func__", None) is not Transform._step
 
 
 def _prepare_reset(transform: Transform, _: Any, request: TensorDictBase) -> TensorDictBase:

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from tensordict import TensorDictBase
 
-from torchrl_ext.collectors.parent.changes import PolicyChanges
+from torchrl_ext.collectors.changes import PolicyChanges
 from torchrl_ext.collectors.parent.pool import WorkerPool
 from torchrl_ext.collectors.protocol.control import Offer
 from torchrl_ext.collectors.protocol.pickling import CHANGES
@@ -30,8 +30,7 @@ class Source:
         """Looking for them also takes note of the policy's other changes."""
         if self.changes is None:
             return {} if self.live else named_tensors(self.module)
-        self.changes.poll()
-        return self.changes.weights
+        return self.changes.poll()
 
 
 @dataclass

@@ -316,7 +316,7 @@ class Worker:
 
     def _load_weights(self) -> None:
         offer, weights = self.channel.claim_weights()
-        self.handler.policy.load_weights(weights)
+        self.handler.load_weights(weights)
         self.control.use_claimed_weights()
         self.orders = self.orders._replace(new_weights=False)
         if self.spec.settings.track_policy_version:
