@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from tests.replay.streams import FRAMES, check, stream
+from tests.replay.streams import FRAMES, check, stream, with_log
 from torchrl_ext import SequenceReplayBuffer
 from torchrl_ext.replay.store.log import StepLog
 
@@ -49,12 +49,15 @@ def audit(path, log):
     replay = SequenceReplayBuffer.open(path)
     extends = np.fromfile(log, np.int64)
     extends = extends[: len(extends) // 4 * 4].reshape(-1, 4)
-    with replay.storage.locked() as log:
-        assert log.faults() == []
-        tail, head = log.counters.tail, log.counters.head
-        held = log.columns["observation",][np.arange(tail, head) % log.size]
+
+    def read(steps):
+        assert steps.faults() == []
+        tail, head = steps.counters.tail, steps.counters.head
+        return tail, head, steps.columns["observation",][np.arange(tail, head) % steps.size]
+
+    tail, head, held = with_log(replay, read)
     assert head >= (extends[:, 0] + extends[:, 3]).max(), "a committed extend is missing"
-    assert head - tail >= min(head, log.size // 2), "steps were evicted before their time"
+    assert head - tail >= min(head, replay.storage.max_size // 2), "steps were evicted before their time"
     compared = 0
     for first, env, start, count in extends[extends[:, 0] + extends[:, 3] > tail]:
         offsets = np.arange(max(tail - first, 0), count)

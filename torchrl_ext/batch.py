@@ -5,7 +5,8 @@ Inside the package a batch is `Arrays`: a flat dict from key paths to numpy arra
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Protocol, runtime_checkable
 
@@ -24,6 +25,8 @@ WORKER_ID = ("collector", "worker_id")
 EPISODE_STEP = ("collector", "episode_step")
 CUT = ("collector", "cut")
 SHIFTED_VALID = ("shifted_valid",)
+VALIDITY_MASK = ("validity_mask",)
+LEARNING_MASK = ("learning_mask",)
 IS_INIT = ("is_init",)
 DONE = ("next", "done")
 TERMINATED = ("next", "terminated")
@@ -41,10 +44,33 @@ class SequenceSink(Protocol):
         """Write a `[..., time]` batch. Never waits for samplers."""
 
     def writing(self, chunk_steps: int) -> AbstractContextManager[Any]:
-        """Count as a running writer of chunks this large; refuse a throttle that could never progress."""
+        """Count as a running writer of chunks this large; refuse a throttle that could never progress.
+
+        Learners that wait are told of an exception that ends the block, and of the process's death within it.
+        """
+
+    def pausing(self) -> AbstractContextManager[Any]:
+        """Let this thread, which pauses the writer, sample without waiting for it. Others keep their pace."""
 
     def wait_to_write(self, timeout: float) -> bool:
         """Wait until `samples_per_insert` allows another chunk; False if `timeout` seconds passed first."""
+
+
+def is_done(flags: np.ndarray, batch_dims: int = 1) -> np.ndarray:
+    """A new array of one bool a step. As in TorchRL, an episode ends where any entry of its done flag is set."""
+    shape = flags.shape[:batch_dims]
+    if flags.size == math.prod(shape):  # three times as fast as reducing
+        return flags.reshape(shape).astype(bool)
+    return np.logical_or.reduce(flags.reshape(*shape, -1), -1)
+
+
+def episode_ends(arrays: Arrays, shape: tuple[int, ...]) -> np.ndarray:
+    """`is_done` for steps of this shape that may lack some flags. Groups count only if the root has none."""
+    flags: list[Key] = [key for key in (DONE, TERMINATED, TRUNCATED) if key in arrays]
+    ended = np.zeros(shape, bool)
+    for key in flags or [key for key in arrays if key[0] == "next" and key[-1] in DONE_NAMES]:
+        ended |= is_done(arrays[key], len(shape))
+    return ended
 
 
 def episode_ended(batch: TensorDictBase) -> torch.Tensor:
@@ -69,12 +95,21 @@ def cut_rows(arrays: Arrays, at: tuple[Any, ...]) -> None:
     `at` holds one index array per batch dimension. Nested groups (agents) get only `done`,
     which is what value estimators read, so that their own `truncated` survives `undo_cuts`.
     """
-    done = arrays[DONE][at]
-    goes_on = ~done.all(axis=tuple(range(1, done.ndim)))
+    goes_on = ~is_done(arrays[DONE][at])
     at = tuple(index[goes_on] for index in at)
     for key, array in arrays.items():
         if key in (CUT, TRUNCATED) or (key[0] == "next" and key[-1] == "done"):
             array[at] = True
+
+
+def make_bubbles(arrays: Arrays, real: np.ndarray, rewards: Collection[Key] = ()) -> None:
+    """Turn the `[rows, time]` steps that are not `real`, and so repeat one that is, into bubbles, in place."""
+    bubbles = ~real
+    for key, array in arrays.items():
+        if key == TRAJ_IDS or ((is_blank_in_bubble(key) or key in rewards) and array.dtype != object):
+            where = bubbles.reshape(real.shape + (1,) * (array.ndim - 2))
+            np.copyto(array, np.array(-1 if key == TRAJ_IDS else 0).astype(array.dtype), where=where)
+    cut_rows(arrays, np.divmod(np.flatnonzero(real[:, :-1] != real[:, 1:]), real.shape[1] - 1))
 
 
 def undo_cuts(arrays: Arrays) -> Arrays:

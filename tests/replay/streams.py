@@ -4,6 +4,9 @@ import numpy as np
 import torch
 from tensordict import TensorDict
 
+from torchrl_ext.replay.store.directory import locked
+from torchrl_ext.replay.store.log import StepLog
+
 MASK = ("collector", "mask")
 FRAMES = 3
 
@@ -88,6 +91,10 @@ def frequencies(replay, draws=20_000):
     return np.bincount(ids) / len(ids)
 
 
+def with_log(replay, action):
+    """`action(log)`, under the lock."""
+    return locked(lambda storage: action(storage.sound_log()))(replay.storage)
+
+
 def faults(replay):
-    with replay.storage.locked() as log:
-        return log.faults()
+    return with_log(replay, StepLog.faults)

@@ -10,7 +10,7 @@ from torchrl.data import LazyTensorStorage, TensorDictReplayBuffer
 from torchrl.envs import GymEnv, ObservationNorm, RewardScaling, SerialEnv, StepCounter
 from torchrl.trainers import ReplayBufferTrainer
 
-from tests.replay.streams import MASK, check, episode, frequencies, names, stream
+from tests.replay.streams import MASK, check, episode, frequencies, names, stream, with_log
 from torchrl_ext import SequenceReplayBuffer, SequenceSampler, SequenceStorage, SequenceWriter
 
 
@@ -153,8 +153,8 @@ def assert_unspliced(replay, steps):
     for key in ("observation", "step_count"):
         assert torch.equal(sample[key][:, 1:][inner], sample["next", key][:, :-1][inner])
     ends = replay[:]["next", "done"].sum()
-    with replay.storage.locked() as log:  # every episode is one sequence, across all its chunks
-        assert (log.next[:steps] == torch.arange(steps).numpy()).sum() <= ends + 4
+    following = with_log(replay, lambda log: log.next)  # every episode is one sequence, across all its chunks
+    assert (following[:steps] == torch.arange(steps).numpy()).sum() <= ends + 4
     assert (sample["collector", "traj_ids"][sample["validity_mask"]] >= 0).all()
 
 

@@ -6,6 +6,7 @@ import random
 import pytest
 import torch
 from tensordict import NonTensorData, TensorDict, lazy_stack
+from torchrl.envs.utils import _terminated_or_truncated
 
 from tests.replay.streams import MASK, check, episode, names, steps, stream
 from torchrl_ext import SequenceReplayBuffer
@@ -137,6 +138,20 @@ def test_every_kind_of_tensor_is_stored_exactly(device):
     for key, value in data.items(True, True):
         assert window[key].dtype == value.dtype and not window[key].requires_grad
         assert torch.equal(window[key], value.cpu()), key
+
+
+@pytest.mark.parametrize(
+    ("root", "group", "steps_joined"), [([1, 0], [0, 0], 4), ([0, 0], [1, 1], 8), (None, [0, 1], 4), (None, [0, 0], 8)]
+)
+def test_an_episode_ends_where_torchrl_would_reset(root, group, steps_joined):
+    data = episode(8).exclude(*(("next", name) for name in ("done", "terminated", "truncated")))
+    for key, flags in ((("next", "done"), root), (("next", "agents", "done"), group)):
+        if flags:
+            data[key] = torch.tensor(flags).bool() & (torch.arange(8) == 3)[:, None]
+    assert bool(_terminated_or_truncated(data["next"][3].clone())) == (steps_joined == 4)
+    replay = SequenceReplayBuffer(100, length=10)
+    replay.extend(data)
+    assert longest(replay) == steps_joined
 
 
 def test_agents_are_padded_too():

@@ -3,17 +3,19 @@
 import errno
 import json
 import os
+import resource
 import shutil
 import signal
 import sys
 from itertools import count
 
+import psutil
 import pytest
 import torch
 
 from benchmarks.soak_replay import soak
-from tests.replay.processes import running
-from tests.replay.streams import FRAMES, check, episode, faults, frequencies, names, stream
+from tests.replay.processes import run, running
+from tests.replay.streams import FRAMES, check, episode, faults, frequencies, names, stream, with_log
 from torchrl_ext import SequenceReplayBuffer
 from torchrl_ext.__main__ import main
 
@@ -213,6 +215,25 @@ def test_a_disk_that_is_too_small(tmp_path, monkeypatch):
     assert stat.st_blocks * 512 >= stat.st_size
 
 
+@pytest.mark.parametrize("option", ["-f", "-v", "-n"])
+def test_a_limit_is_named_and_the_path_can_be_used_again(option, tmp_path):
+    data = episode(1).set("large", torch.zeros(1, 2**18))
+
+    def create():
+        SequenceReplayBuffer(200, length=1, path=tmp_path).extend(data)
+
+    def limited():
+        kind = {"-f": resource.RLIMIT_FSIZE, "-v": resource.RLIMIT_AS, "-n": resource.RLIMIT_NOFILE}[option]
+        os.close(lowest_free := os.open(os.devnull, os.O_RDONLY))
+        most = {"-f": 2**20, "-v": psutil.Process().memory_info().vms + 2**26, "-n": lowest_free + 2}[option]
+        resource.setrlimit(kind, (most, most))
+        with pytest.raises(OSError, match=f"raise `ulimit {option}`"):
+            create()
+
+    run(limited)
+    create()
+
+
 def test_odd_names_stay_inside_a_private_directory(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     replay = SequenceReplayBuffer(10, length=2, stride=2, path="répertoire à moi/replay")
@@ -246,7 +267,6 @@ def test_inspect(tmp_path, capsys):
         "health    ok",
     ):
         assert part in text
-    with replay.storage.locked() as log:
-        log.next[:5] = 10**9
+    with_log(replay, lambda log: log.next[:5].fill(10**9))
     assert main(["inspect", str(tmp_path)]) == 1
     assert "damaged: links" in capsys.readouterr().out

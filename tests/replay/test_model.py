@@ -7,7 +7,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.replay.streams import FRAMES, check, faults, names, steps
+from tests.replay.streams import FRAMES, check, faults, names, steps, with_log
 from torchrl_ext import SequenceReplayBuffer
 from torchrl_ext.replay.windows import locate
 
@@ -98,6 +98,5 @@ def test_against_a_list(size, burn_in, length, bootstrap, stride, thinned, stack
         assert cut == [flag and not (c == last and ended) for c, flag in enumerate(done)]
 
     if not thinned or len(held) == len(written):
-        with replay.storage.locked() as log:
-            windows = locate(log, log.tree.leaves.nonzero()[0])
+        windows = with_log(replay, lambda log: locate(log, log.tree.leaves.nonzero()[0]))
         assert len(torch.from_numpy(windows.slots[:, burn_in : burn_in + length]).unique()) == len(held)

@@ -5,7 +5,7 @@ import pytest
 import torch
 from torchrl.data.replay_buffers.scheduler import LinearScheduler
 
-from tests.replay.streams import MASK, episode, faults, frequencies, stream
+from tests.replay.streams import MASK, episode, faults, frequencies, stream, with_log
 from torchrl_ext import SequenceReplayBuffer
 
 
@@ -16,8 +16,7 @@ def filled(steps, size=None, **options):
 
 
 def weights(replay):
-    with replay.storage.locked() as log:
-        return log.tree.leaves[np.arange(log.counters.tail, log.counters.head) % log.size]
+    return with_log(replay, lambda log: log.tree.leaves[np.arange(log.counters.tail, log.counters.head) % log.size])
 
 
 @pytest.mark.parametrize("alpha", [0, 0.5, 1.5])

@@ -1,6 +1,7 @@
 """A replay is live in every process and thread, whatever way it got there."""
 
 import copy
+import fcntl
 import gc
 import multiprocessing
 import os
@@ -19,7 +20,7 @@ import torch
 import torch.distributed as dist
 
 from tests.replay.processes import FORK, finish, run, running
-from tests.replay.streams import FRAMES, MASK, check, episode, faults, frequencies, stream
+from tests.replay.streams import FRAMES, MASK, check, episode, faults, frequencies, stream, with_log
 from torchrl_ext import SequenceReplayBuffer
 
 
@@ -100,12 +101,7 @@ def test_fork_while_the_lock_is_held():
     replay = SequenceReplayBuffer(100, length=3)
     held, release = threading.Event(), threading.Event()
 
-    def hold():
-        with replay.storage.locked():
-            held.set()
-            release.wait()
-
-    threading.Thread(target=hold).start()
+    threading.Thread(target=with_log, args=(replay, lambda _: (held.set(), release.wait()))).start()
     held.wait()
     with running(write, replay, 0, 1) as child:
         child.join(0.3)
@@ -118,15 +114,14 @@ def test_fork_while_the_lock_is_held():
 def test_a_forked_child_does_not_keep_a_dead_parents_lock():
     replay, orphan = SequenceReplayBuffer(100, length=3), FORK.RawValue("q")
 
-    def die_holding_the_lock():
-        with replay.storage.locked():
-            if not (pid := os.fork()):
-                time.sleep(300)
-                os._exit(0)
-            orphan.value = pid
-            os.kill(os.getpid(), signal.SIGKILL)
+    def fork_and_die(log):
+        if not (pid := os.fork()):
+            time.sleep(300)
+            os._exit(0)
+        orphan.value = pid
+        os.kill(os.getpid(), signal.SIGKILL)
 
-    with running(die_holding_the_lock):
+    with running(with_log, replay, fork_and_die):
         while not orphan.value:
             time.sleep(0.01)
         try:
@@ -141,6 +136,38 @@ def test_a_fork_is_a_new_source():
     replay.extend(first)
     run(replay.extend, second)
     assert replay.sample(200)["validity_mask"].sum(1).max() == 4
+
+
+def test_a_renamed_directory_still_serves_forks_under_one_lock(tmp_path):
+    replay, entered = SequenceReplayBuffer(100, length=3, path=tmp_path / "old"), FORK.Event()
+    write(replay, 0, 1)
+    (tmp_path / "old").rename(tmp_path / "new")
+    SequenceReplayBuffer(100, length=3, path=tmp_path / "old")  # whose locks are not this replay's
+    run(write, replay, 1, 1)
+    with (
+        running(with_log, replay, lambda _: (entered.set(), time.sleep(300))),
+        open(tmp_path / "new" / "turn.lock") as mutex,
+    ):
+        assert entered.wait(60)
+        with pytest.raises(BlockingIOError):
+            fcntl.flock(mutex, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    assert len(SequenceReplayBuffer.open(tmp_path / "new")) == 18
+
+
+def test_a_removed_directory_serves_its_handles_and_tells_their_forks():
+    replay = SequenceReplayBuffer(100, length=3, batch_size=4)
+    write(replay, 0, 1)
+    shutil.rmtree(replay.path)
+    write(replay, 1, 1)
+    check(replay.sample(wait=True))
+
+    def is_told():
+        with pytest.raises(FileNotFoundError, match="removed"):
+            replay.sample(wait=True)
+
+    run(is_told)
+    replay.empty()
+    is_told()
 
 
 def test_a_temporary_directory_goes_with_its_last_user():
@@ -231,5 +258,4 @@ def test_two_ddp_ranks_learn_while_writers_write(tmp_path):
     assert weights_a == weights_b
     assert all(a != b for a, b in zip(drawn_a, drawn_b))
     assert max(drawn_a[0]) < 300 < max(map(max, drawn_a))
-    with replay.storage.locked() as log:
-        assert set(log.tree.leaves.round(3)) == {0, 0.1, 0.2, 1}
+    assert set(with_log(replay, lambda log: log.tree.leaves.round(3))) == {0, 0.1, 0.2, 1}

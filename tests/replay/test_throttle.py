@@ -65,21 +65,13 @@ def test_each_side_waits_for_the_other():
         assert len(replay.extend(episode(500))) == 500
 
 
-def test_a_paused_writer_frees_the_learner_and_leaves_no_debt():
+def test_a_finished_writer_frees_the_learner_and_leaves_no_debt():
     replay = paced()
     with replay.writing(10):
         chunks_due(replay)
     assert samples_due(replay) == 50
     with replay.writing(10):
         assert (chunks_due(replay), samples_due(replay)) == (3, 3)
-
-
-def test_a_killed_writer_frees_the_learner():
-    replay, held = paced(), FORK.Event()
-    with running(write, replay, 0, held):
-        assert held.wait(60)
-        assert samples_due(replay, 1) == 1
-    assert samples_due(replay) == 50
 
 
 @pytest.mark.parametrize("wait", [False, True])

@@ -94,8 +94,7 @@ class SequenceReplayBuffer(TensorDictReplayBuffer):
             device=device,
         )
         pace = {"samples_per_insert": samples_per_insert, "min_size": min_size}
-        with storage.directory.lock():
-            storage.directory.record(buffer={"batch_size": batch_size, "beta": sampler.beta, **pace})
+        storage.fix("buffer", {"batch_size": batch_size, "beta": sampler.beta, **pace})
         self._assemble(storage, sampler, batch_size, prefetch, transform, generator)
 
     @classmethod
@@ -138,7 +137,7 @@ class SequenceReplayBuffer(TensorDictReplayBuffer):
         stored = storage.directory.manifest.get("buffer", {})
         self.prefetch = prefetch
         self._throttle = Throttle(
-            storage.directory,
+            storage,
             stored.get("samples_per_insert"),
             stored.get("min_size", 0),
             (stored.get("batch_size") or 1) * sampler.window.length,
@@ -194,7 +193,10 @@ class SequenceReplayBuffer(TensorDictReplayBuffer):
     add = extend
 
     def writing(self, chunk_steps: int) -> AbstractContextManager[None]:
-        """Count as a running writer of chunks this large, for whom `sample(wait=True)` waits."""
+        """Count as a running writer of chunks this large, for whom `sample(wait=True)` waits.
+
+        If an exception or the death of the process ends the block, that call raises once no other writer runs.
+        """
         chunk_steps = whole("chunk_steps", chunk_steps, 1)
         if self.samples_per_insert is not None and chunk_steps > self.storage.max_size:
             raise ValueError(
@@ -203,18 +205,22 @@ class SequenceReplayBuffer(TensorDictReplayBuffer):
             )
         return self._throttle.writing(chunk_steps)
 
+    def pausing(self) -> AbstractContextManager[None]:
+        """Tell the replay that this thread has paused the writers, so that its samples do not wait for them."""
+        return self._throttle.pausing()
+
     def wait_to_write(self, timeout: float | None = None) -> bool:
         """Wait until `samples_per_insert` allows another chunk; False if `timeout` seconds passed first."""
         return wait_until(self._throttle.may_write, timeout)
 
     def can_sample(self, batch_size: int | None = None) -> bool:
         """Whether there is a window to draw, and `min_size` steps have been written."""
-        return self._throttle.is_filled() and self.sampler.can_sample(self.storage, 1)
+        return self._throttle.is_filled()
 
     def wait_until_sampleable(
         self, min_items: int | None = None, timeout: float | None = None, cancel_event: Any = None
     ) -> bool:
-        return self._wait(self.can_sample, timeout, cancel_event)
+        return self._wait(partial(self._throttle.admit, 0), timeout, cancel_event)
 
     def _wait(self, ready: Callable[[], bool], timeout: float | None, cancel_event: Any) -> bool:
         def cancelled() -> bool:
@@ -239,7 +245,8 @@ class SequenceReplayBuffer(TensorDictReplayBuffer):
         With `wait`, first wait for `min_size` steps and, while a writer is running, for `samples_per_insert`.
 
         Raises:
-            RuntimeError: the replay is empty and `wait` is False, or `cancel_event` was set.
+            RuntimeError: without `wait`, the replay is empty. With it, the writers have failed, or have finished
+                before there was enough to sample, or `cancel_event` was set.
             TimeoutError: `timeout` seconds of waiting have passed.
         """
         if batch_size is None and (batch_size := self.batch_size) is None:
@@ -248,10 +255,11 @@ class SequenceReplayBuffer(TensorDictReplayBuffer):
         throttle, steps = self._throttle, batch_size * self.sampler.window.length
         if not self.is_alive:
             raise RuntimeError("This replay handle has been shut down")
-        throttle.attend(wait)
-        if not wait:
-            throttle.charge(steps, False)
-        elif not self._wait(lambda: self.can_sample() and throttle.charge(steps, True), timeout, cancel_event):
+        if throttle.ratio is not None:
+            throttle.attend(wait)
+            if not wait:
+                throttle.charge(steps)
+        if wait and not self._wait(partial(throttle.admit, steps), timeout, cancel_event):
             if cancel_event is not None and cancel_event.is_set():
                 raise RuntimeError("Sampling was cancelled")
             raise TimeoutError(
@@ -260,8 +268,9 @@ class SequenceReplayBuffer(TensorDictReplayBuffer):
             )
         order = partial(self.sampler.order, self.storage, batch_size)
         if self.prefetch and batch_size == self.batch_size:
-            local = self.storage.directory.local
-            sample = (local.get("ahead") or local.setdefault("ahead", Prefetcher())).next(order, self.prefetch)
+            local = self.storage.local
+            local.prefetcher = local.prefetcher or Prefetcher()
+            sample = local.prefetcher.next(order, self.prefetch)
         else:
             sample = order()()
         sample = hand_over(sample)
@@ -280,7 +289,8 @@ class SequenceReplayBuffer(TensorDictReplayBuffer):
         update_tensordict_priority(self, data)
 
     def _drop_prefetched(self) -> None:
-        if (prefetcher := self.storage.directory.local.pop("ahead", None)) is not None:
+        prefetcher, self.storage.local.prefetcher = self.storage.local.prefetcher, None
+        if prefetcher is not None:
             prefetcher.close()
 
     def shutdown(self, timeout: float | None = None) -> None:

@@ -13,26 +13,25 @@ from tensordict import LazyStackedTensorDict, NonTensorStack, TensorDictBase
 
 from torchrl_ext.batch import (
     CUT,
-    DONE,
     EPISODE_STEP,
     IS_INIT,
+    LEARNING_MASK,
     MASK,
     SHIFTED_VALID,
-    TERMINATED,
     TRAJ_IDS,
-    TRUNCATED,
+    VALIDITY_MASK,
     WORKER_ID,
     Arrays,
     Key,
+    episode_ends,
     is_blank_in_bubble,
     to_numpy,
     undo_cuts,
 )
 from torchrl_ext.replay.settings import show
 
-INDEX, WEIGHT, VALID, LEARNING = ("index",), ("priority_weight",), ("validity_mask",), ("learning_mask",)
-TD_ERROR = ("td_error",)
-NOT_STORED = frozenset({MASK, CUT, SHIFTED_VALID, INDEX, WEIGHT, VALID, LEARNING})
+INDEX, WEIGHT, TD_ERROR = ("index",), ("priority_weight",), ("td_error",)
+NOT_STORED = frozenset({MASK, CUT, SHIFTED_VALID, INDEX, WEIGHT, VALIDITY_MASK, LEARNING_MASK})
 MAX_OPEN_ENDS = 2**17
 
 Schema = dict[Key, tuple[torch.dtype, tuple[int, ...]]]  # dtype and shape of one step
@@ -152,15 +151,6 @@ def everywhere(flags: np.ndarray) -> np.ndarray:
     return np.logical_and.reduce(flags.reshape(len(flags), -1), 1)
 
 
-def episode_ends(arrays: Arrays, count: int) -> np.ndarray:
-    """Where the env's episode ends, by its own flags or else when all its agents are done."""
-    flags = [everywhere(arrays[key]) for key in (DONE, TERMINATED, TRUNCATED) if key in arrays]
-    if flags:
-        return np.logical_or.reduce(flags)
-    flags = [everywhere(array) for key, array in arrays.items() if key[0] == "next" and key[-1] == "done"]
-    return np.logical_and.reduce(flags) if flags else np.zeros(count, bool)
-
-
 def as_bytes(array: np.ndarray) -> np.ndarray:
     """`[steps, bytes]`, a view where possible."""
     rows = array.reshape(len(array), array.size // max(len(array), 1))
@@ -187,7 +177,7 @@ class Runs:
     def __init__(self, steps: Steps, observations: list[Key]) -> None:
         arrays, n = steps.arrays, len(steps)
         self.steps = steps
-        ended = episode_ends(arrays, n)
+        ended = episode_ends(arrays, (n,))
         begins = everywhere(arrays[IS_INIT]) if IS_INIT in arrays else np.zeros(n, bool)
         names = [as_bytes(arrays[key]) for key in (TRAJ_IDS, WORKER_ID) if key in arrays]
         if TRAJ_IDS not in arrays:
@@ -216,7 +206,7 @@ class Runs:
             joined &= self.follows[key] | trusted
 
         self.joined = joined
-        self.starts = (~joined).nonzero()[0]
+        self.starts = (~joined).nonzero()[0]  # the first and last step of each run
         self.lasts = np.append(self.starts[1:], n) - 1
 
         def signatures(at: np.ndarray, side: Key, ticks: int) -> list[int]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -13,13 +14,14 @@ import torch
 from tensordict import TensorDictBase
 from torchrl.data.replay_buffers import Sampler
 
+from torchrl_ext._os import fence
 from torchrl_ext._private import generator_of
 from torchrl_ext.batch import MASK, nest
 from torchrl_ext.checks import real, whole
 from torchrl_ext.replay.ingest import INDEX, WEIGHT
 from torchrl_ext.replay.settings import Window
 from torchrl_ext.replay.storage import SequenceStorage
-from torchrl_ext.replay.store.log import StepLog
+from torchrl_ext.replay.store.directory import locked
 from torchrl_ext.replay.store.priorities import check_priorities, level_sizes, mix, to_weights
 from torchrl_ext.replay.transfer import Transfer, hand_over, transfer_to
 from torchrl_ext.replay.windows import gather, locate
@@ -65,15 +67,14 @@ class SequenceSampler(Sampler):
         self._beta = real("beta", value, 0)
 
     def can_sample(self, storage: SequenceStorage, batch_size: int) -> bool:
-        with storage.locked() as log:
-            return log is not None and not log.tree.is_empty()
+        return storage.has_windows()
 
     def sample(self, storage: SequenceStorage, batch_size: int) -> tuple[torch.Tensor, dict[str, Any]]:
         if not isinstance(storage, SequenceStorage):
             raise TypeError(f"A SequenceSampler needs a SequenceStorage, got {type(storage).__name__}")
         windows = hand_over(self.order(storage, batch_size)())
         index = windows.get(INDEX)[:, 0]
-        index.__dict__["windows"] = windows  # for SequenceStorage.get
+        storage.local.drawn[index] = windows
         return index, {WEIGHT[0]: windows.get(WEIGHT)[:, 0]}
 
     def order(self, storage: SequenceStorage, batch_size: int) -> Callable[[], TensorDictBase]:
@@ -82,22 +83,19 @@ class SequenceSampler(Sampler):
         Its randomness comes from torch's generator, so that seeding works, and from a ticket of this
         handle's own, so that processes which were seeded alike still draw different windows.
         """
-        batch_size, directory = whole("batch_size", batch_size, 1), storage.directory
-        if vars(self.window) != directory.manifest.get("window"):
+        batch_size, local = whole("batch_size", batch_size, 1), storage.local
+        if vars(self.window) != storage.directory.manifest.get("window"):
             storage.bind(self.window)
-        if "ticket" not in directory.local:
-            with directory.lock():
-                directory.local["ticket"] = directory.counters.tickets
-                directory.counters.tickets += 1
+        if local.ticket is None:
+            local.ticket = _take_ticket(storage)
         generator = generator_of(self)
         shape = (len(level_sizes(storage.max_size)), batch_size, 1)
         source = generator.device if generator else "cpu"
         uniforms = torch.rand(shape, dtype=torch.float64, generator=generator, device=source).numpy(force=True)
-        uniforms = uniforms * (1 + directory.local["ticket"] % 2**16) % 1  # still uniform
-        if directory.local.get("batch_size") != batch_size:  # memory is recycled among samples of one size
-            directory.local.update(batch_size=batch_size, spare={})
-        transfer = transfer_to(storage.device, directory.local["spare"])
-        return partial(_draw, storage, uniforms, self.beta, transfer)
+        uniforms = uniforms * (1 + local.ticket % 2**16) % 1  # still uniform
+        if local.batch_size != batch_size:
+            local.batch_size, local.spare = batch_size, {}
+        return partial(_draw, storage, uniforms, self.beta, transfer_to(storage.device, local.spare))
 
     def update_priority(self, index: Any, priority: Any, *, storage: SequenceStorage) -> None:
         """Set one priority a window. An update for a window that has been evicted is dropped."""
@@ -116,9 +114,7 @@ class SequenceSampler(Sampler):
         check_priorities(priorities, self.alpha, "A priority")
         if self.alpha:
             weights = np.full(ids.size, to_weights(priorities.reshape(-1), self.alpha))
-            with storage.locked() as log:
-                if log is not None:
-                    log.reweigh(ids.reshape(-1).astype(np.int64), weights)
+            _reweigh(storage, ids.reshape(-1).astype(np.int64), weights)
 
     def update_from_errors(self, sample: TensorDictBase, key: Any, storage: SequenceStorage) -> None:
         """Prioritize each window by `eta * max + (1 - eta) * mean` of `key` over its real learning steps."""
@@ -165,11 +161,26 @@ def _window_ids(index: np.ndarray) -> np.ndarray:
     return index[..., 0]
 
 
+@locked
+def _take_ticket(storage: SequenceStorage) -> int:
+    storage.directory.counters.tickets += 1
+    return storage.directory.counters.tickets - 1
+
+
+@locked
+def _reweigh(storage: SequenceStorage, ids: np.ndarray, weights: np.ndarray) -> None:
+    if log := storage.sound_log():
+        log.reweigh(ids, weights)
+
+
 def _draw(storage: SequenceStorage, uniforms: np.ndarray, beta: float, transfer: Transfer) -> TensorDictBase:
     """Copy without the lock, unless writers are about to overtake the copy, or turn out to have done so."""
+    local, counters = storage.local, storage.directory.counters
 
-    def choose(log: StepLog | None) -> tuple[StepLog, int, Callable[[], TensorDictBase]]:
-        if log is None or log.tree.is_empty():
+    @locked
+    def choose(storage: SequenceStorage, margin: float) -> tuple[int, int, Any]:
+        """The tail, the oldest id used, and the sample if that is within `margin` of the tail, else a job for it."""
+        if (log := storage.sound_log()) is None or log.tree.is_empty():
             raise RuntimeError("Cannot sample from an empty replay: extend it first, or pass wait=True")
         anchors = log.tree.draw(uniforms)
         ids, weights, windows = log.ids_of(anchors), log.tree.leaves[anchors], locate(log, anchors)
@@ -183,16 +194,13 @@ def _draw(storage: SequenceStorage, uniforms: np.ndarray, beta: float, transfer:
                 leaves[WEIGHT] = transfer.send(importance.repeat(shape[1]).reshape(shape), torch.float32)
             return nest(leaves, shape, log.groups, device=transfer.device)
 
-        return log, windows.oldest, copy
+        return counters.tail, windows.oldest, copy() if windows.oldest < counters.tail + margin else copy
 
-    local = storage.directory.local
-    with storage.locked() as log:
-        log, oldest, copy = choose(log)
-        tail = log.counters.tail
-        evicted = local["evicted"] = local.get("evicted", 0) * 9 // 10  # the most during a recent copy
-        if oldest < tail + evicted:
-            return copy()
-    sample = copy()
-    with storage.locked():
-        local["evicted"] = max(evicted, log.counters.tail - tail)
-        return sample if log.counters.tail <= oldest else choose(log)[2]()
+    local.evicted = local.evicted * 9 // 10
+    tail, oldest, chosen = choose(storage, local.evicted)
+    if isinstance(chosen, TensorDictBase):
+        return chosen
+    sample = chosen()
+    fence()  # the copy is over before the tail is read; writers move that before they overwrite
+    local.evicted = max(local.evicted, counters.tail - tail)
+    return sample if counters.tail <= oldest else choose(storage, math.inf)[2]

@@ -4,28 +4,47 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import asdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar
 
 import numpy as np
 import torch
 from tensordict import TensorDictBase
+from torch.utils.weak import WeakIdKeyDictionary
 from torchrl.data.replay_buffers import Storage
 
+from torchrl_ext._os import explaining_limits, fence
 from torchrl_ext._private import skip_collation
 from torchrl_ext.batch import nest
 from torchrl_ext.replay.ingest import OpenEnds, Steps, check_schema
 from torchrl_ext.replay.settings import Window, storage_settings
-from torchrl_ext.replay.store.directory import COUNTERS, DATA, Directory, replacing
+from torchrl_ext.replay.store import writers
+from torchrl_ext.replay.store.directory import COUNTERS, DATA, Directory, locked, locked_to_read, replacing
 from torchrl_ext.replay.store.layout import plan_layout, schema_of
-from torchrl_ext.replay.store.log import StepLog
-from torchrl_ext.replay.transfer import checked_device, transfer_to
+from torchrl_ext.replay.store.log import PreparedWrite, StepLog
+from torchrl_ext.replay.transfer import Prefetcher, Spare, checked_device, transfer_to
 from torchrl_ext.replay.windows import gather_steps
 
 _COPIED_COUNTERS = ("head", "tail", "count_from", "filled_from", "sampled", "top_weight")
+
+Result = TypeVar("Result")
+
+
+@dataclass
+class LocalState:
+    """What a handle keeps for itself. A copy made by pickle or fork starts afresh."""
+
+    pid: int = field(default_factory=os.getpid)
+    ends: OpenEnds = field(default_factory=OpenEnds)  # the sequences that its next write may continue
+    chunk_steps: int = 1  # the size of its writes, if it is a paced writer
+    ticket: int | None = None  # sets its draws apart from those of other handles
+    batch_size: int = 0  # of its last sample
+    spare: Spare = field(default_factory=dict)  # memory that samples of that size have given back
+    evicted: int = 0  # the most steps that writers have evicted during one of its recent copies
+    prefetcher: Prefetcher | None = None
+    drawn: WeakIdKeyDictionary = field(default_factory=WeakIdKeyDictionary)  # index -> windows: see `get`
 
 
 class SequenceStorage(Storage):
@@ -65,10 +84,17 @@ class SequenceStorage(Storage):
         self.max_size = directory.manifest["storage"]["max_size"]
         self.checkpointer = None
         self.buffer: Any = None  # a buffer that is being built around this storage
-        self._log: StepLog | None = None
-        with self.locked():  # reports damage now, not at first use
-            if directory.opened_alone:
-                directory.counters.audience = 0  # a new run, whose writers wait for its learner
+        self._log: StepLog | None = None  # until the first write, by anyone
+        self._local = LocalState()
+        self._arrive()
+
+    @locked
+    def _arrive(self) -> None:
+        self.sound_log()  # reports damage now, not at first use
+        if self.directory.opened_alone:
+            self.directory.opened_alone = False
+            self.directory.counters.audience = 0  # this run's writers wait for its own learner
+            writers.forget_ended(self.directory)
 
     def __getstate__(self) -> tuple[Any, ...]:
         return self.directory, self.share_frames, self.device
@@ -87,17 +113,28 @@ class SequenceStorage(Storage):
     def write_count(self) -> int:
         return self.directory.counters.head - self.directory.counters.count_from
 
+    @property
+    def local(self) -> LocalState:
+        if self._local.pid != os.getpid():
+            self._local = LocalState()
+        return self._local
+
+    @locked_to_read
     def __len__(self) -> int:
-        with self.locked():
-            return self.directory.counters.head - self.directory.counters.tail
+        return max(self.directory.counters.head - self.directory.counters.tail, 0)
 
-    @contextmanager
-    def locked(self) -> Iterator[StepLog | None]:
-        """The lock, and the log in a sound state; None before the first write."""
-        with self.directory.lock():
-            yield self._sound_log()
+    @locked
+    def has_windows(self) -> bool:
+        return (log := self.sound_log()) is not None and not log.tree.is_empty()
 
-    def _sound_log(self) -> StepLog | None:
+    def sound_log(self) -> StepLog | None:
+        """The log, repaired if a change was left half done; None before the first write. Needs the lock."""
+        log = self._mapped_log()
+        if log is not None and log.counters.dirty:
+            log.repair()
+        return log
+
+    def _mapped_log(self) -> StepLog | None:
         directory, counters = self.directory, self.directory.counters
         if self._log is None and (counters.formatted or "layout" in directory.manifest):
             layout = directory.reload().get("layout")
@@ -107,15 +144,13 @@ class SequenceStorage(Storage):
             if layout is not None:
                 data = directory.map(DATA, layout["bytes"])
                 self._log = StepLog(layout, data, counters, Window(**directory.manifest["window"]))
-        if self._log is not None and counters.dirty:
-            self._log.repair()
         return self._log
 
     def _format(self, layout: dict[str, Any]) -> StepLog:
         self.directory.reserve(layout["bytes"])
         self.directory.counters.formatted = 1
         self.directory.record(layout=layout)
-        log = self._sound_log()
+        log = self.sound_log()
         assert log is not None
         return log
 
@@ -124,44 +159,53 @@ class SequenceStorage(Storage):
         skip_collation(buffer)
         self.buffer = buffer
 
+    @locked
+    def fix(self, name: str, settings: dict[str, Any]) -> dict[str, Any]:
+        """Put settings into the manifest unless it has them, and return those that it has."""
+        if name not in self.directory.reload():
+            self.directory.record(**{name: settings})
+        return self.directory.manifest[name]
+
     def bind(self, window: Window) -> None:
         """Fix the windows, which decide what is kept of each step."""
-        with self.directory.lock():
-            if (stored := self.directory.reload().get("window")) is None:
-                self.directory.record(window=asdict(window))
-            elif stored != asdict(window):
-                raise ValueError(f"This storage is laid out for {Window(**stored)}, not for {window}")
+        if (stored := Window(**self.fix("window", asdict(window)))) != window:
+            raise ValueError(f"This storage is laid out for {stored}, not for {window}")
 
     def write(self, steps: Steps) -> range:
         """Append steps, and return their ids."""
-        log = self._log
-        if log is None:
-            with self.locked() as log:
-                if log is None:
-                    manifest = self.directory.reload()
-                    log = self._format(plan_layout(steps, manifest["storage"], Window(**manifest["window"])))
+        log = self._log or self._log_for(steps)
         check_schema(steps.schema, log.schema)
-        chunk = log.prepare(steps)
-        local = self.directory.local
-        with self.locked():
-            first = log.counters.head
-            log.append(chunk, local.get("ends") or local.setdefault("ends", OpenEnds()))
-        return range(first, first + len(steps))
+        head = self._append(log, log.prepare(steps))
+        return range(head - len(steps), head)
+
+    @locked
+    def _log_for(self, steps: Steps) -> StepLog:
+        manifest = self.directory.reload()
+        return self.sound_log() or self._format(plan_layout(steps, manifest["storage"], Window(**manifest["window"])))
+
+    @locked
+    def _append(self, log: StepLog, chunk: PreparedWrite) -> int:
+        self.sound_log()
+        log.append(chunk, self.local.ends)
+        return log.counters.head
 
     def get(self, index: Any) -> TensorDictBase:
         # A stock buffer asks in two calls, between which a window could be evicted; so the sampler
-        # gathers the windows as it draws them, and they come here with their index.
-        if (windows := getattr(index, "__dict__", {}).pop("windows", None)) is not None:
-            return windows
-        transfer = transfer_to(self.device, {})
-        with self.locked() as log, transfer.underway():
-            if log is None:
-                raise IndexError("The replay is empty")
-            ids = range(log.counters.tail, log.counters.head)
-            if isinstance(index, slice):
-                chosen = np.arange(ids[index].start, ids[index].stop, ids[index].step)
-            else:
-                chosen = np.vectorize(ids.__getitem__, otypes=[np.int64])(torch.as_tensor(index).cpu())
+        # gathers the windows as it draws them, and leaves them here under their index.
+        if isinstance(index, torch.Tensor) and index in self.local.drawn:
+            return self.local.drawn.pop(index)
+        return self._steps_at(index)
+
+    @locked
+    def _steps_at(self, index: Any) -> TensorDictBase:
+        if (log := self.sound_log()) is None:
+            raise IndexError("The replay is empty")
+        ids, transfer = range(log.counters.tail, log.counters.head), transfer_to(self.device, {})
+        if isinstance(index, slice):
+            chosen = np.arange(ids[index].start, ids[index].stop, ids[index].step)
+        else:
+            chosen = np.vectorize(ids.__getitem__, otypes=[np.int64])(torch.as_tensor(index).cpu())
+        with transfer.underway():
             leaves = gather_steps(log, chosen.reshape(-1) % log.size, transfer)
         return nest(leaves, (chosen.size,), log.groups, timed=False, device=transfer.device).reshape(chosen.shape)
 
@@ -173,72 +217,78 @@ class SequenceStorage(Storage):
     def contains(self, item: Any) -> Any:
         return (item >= 0) & (item < len(self))
 
+    @locked
     def _empty(self) -> None:
-        with self.locked() as log:
-            counters = self.directory.counters
-            counters.dirty = 1
-            counters.tail = counters.filled_from = counters.head
-            counters.sampled, counters.top_weight = 0.0, 1.0
-            if log is not None:
-                log.repair()
+        counters = self.directory.counters
+        counters.dirty = 1
+        counters.tail = counters.filled_from = counters.head
+        counters.sampled, counters.top_weight = 0.0, 1.0
+        self.sound_log()
 
-    @contextmanager
-    def _contents(self) -> Iterator[tuple[dict[str, Any], dict[str, np.ndarray]]]:
-        """A description of the replay and views of what it has written, valid inside the block."""
-        with self.locked() as log:
-            manifest, counters = self.directory.reload(), self.directory.counters
-            header = {name: manifest.get(name) for name in ("format_version", "storage", "window")}
-            header["counters"] = {name: getattr(counters, name) for name in _COPIED_COUNTERS}
-            header["layout"] = log and log.layout
-            yield header, log.written() if log else {}
+    @locked
+    def restart_write_count(self) -> None:
+        self.directory.counters.count_from = self.directory.counters.head
 
+    @locked_to_read
+    def _export(self, copy: Callable[[dict[str, Any], dict[str, np.ndarray]], Result]) -> Result:
+        """Call `copy` with a description of the replay and views of what it has written. `_restore` repairs them."""
+        log, manifest = self._mapped_log(), self.directory.reload()
+        header = {name: manifest.get(name) for name in ("format_version", "storage", "window")}
+        header["counters"] = {name: getattr(self.directory.counters, name) for name in _COPIED_COUNTERS}
+        header["layout"] = log and log.layout
+        return copy(header, log.written() if log else {})
+
+    @locked
     def _restore(self, header: dict[str, Any], arrays: Mapping[str, np.ndarray]) -> None:
-        with self.locked() as log:
-            manifest, counters = self.directory.reload(), self.directory.counters
-            for name in ("format_version", "storage", "window"):
-                if header[name] != manifest.get(name):
-                    raise ValueError(f"The copy has {name} {header[name]}, this replay {manifest.get(name)}")
-            if (layout := header["layout"]) is not None:
-                if log is not None and layout != log.layout:
-                    check_schema(schema_of(layout), log.schema)
-                    raise ValueError("The copy lays its keys out differently: load it into a new replay")
-                log = log or self._format(layout)
-                shapes = {name: array.shape[1:] for name, array in arrays.items()}
-                if shapes != {name: array.shape[1:] for name, array in log.written().items()}:
-                    raise ValueError("The copy is damaged: its arrays do not match its header")
-            # Ids are never reused: move the copy's by whole turns of the ring, past all given out here.
-            saved = header["counters"]
-            shift = max(-((saved["tail"] - counters.head) // self.max_size), 0) * self.max_size
-            counters.dirty = 1
-            counters.tail = saved["tail"] + shift
-            if log is not None:
-                for name, array in arrays.items():
-                    log.arrays[name][: len(array)] = array
-            counters.sampled, counters.top_weight = saved["sampled"], saved["top_weight"]
-            for name in ("count_from", "filled_from", "head"):
-                setattr(counters, name, saved[name] + shift)
-            self._sound_log()
+        log, manifest, counters = self.sound_log(), self.directory.reload(), self.directory.counters
+        for name in ("format_version", "storage", "window"):
+            if header[name] != manifest.get(name):
+                raise ValueError(f"The copy has {name} {header[name]}, this replay {manifest.get(name)}")
+        if (layout := header["layout"]) is not None:
+            if log is not None and layout != log.layout:
+                check_schema(schema_of(layout), log.schema)
+                raise ValueError("The copy lays its keys out differently: load it into a new replay")
+            log = log or self._format(layout)
+            shapes = {name: array.shape[1:] for name, array in arrays.items()}
+            if shapes != {name: array.shape[1:] for name, array in log.written().items()}:
+                raise ValueError("The copy is damaged: its arrays do not match its header")
+        # Ids are never reused: move the copy's by whole turns of the ring, past all given out here.
+        saved = header["counters"]
+        shift = max(-((saved["tail"] - counters.head) // self.max_size), 0) * self.max_size
+        counters.dirty = 1
+        counters.tail = saved["tail"] + shift
+        fence()  # as in `StepLog._evict`
+        if log is not None:
+            for name, array in arrays.items():
+                log.arrays[name][: len(array)] = array
+        counters.sampled, counters.top_weight = saved["sampled"], saved["top_weight"]
+        for name in ("count_from", "filled_from", "head"):
+            setattr(counters, name, saved[name] + shift)
+        self.sound_log()
+        writers.forget_ended(self.directory)
 
     def state_dict(self) -> dict[str, Any]:
         """A copy in memory of the steps and their priorities."""
-        with self._contents() as (header, arrays):
+
+        def copy(header: dict[str, Any], arrays: dict[str, np.ndarray]) -> dict[str, Any]:
             copies = {name: torch.from_numpy(array.copy()) for name, array in arrays.items()}
-        return {"header": json.dumps(header), "arrays": copies}
+            return {"header": json.dumps(header), "arrays": copies}
+
+        return self._export(copy)
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Replace the content, for every handle on this replay."""
         arrays = {name: tensor.numpy(force=True) for name, tensor in state_dict.get("arrays", {}).items()}
         self._restore(json.loads(state_dict["header"]), arrays)
 
+    @explaining_limits()
     def dumps(self, path: str | os.PathLike[str]) -> None:
         """Copy the replay to a directory, flushed to disk, in the place of an earlier copy."""
         with replacing(Path(path).expanduser().resolve()) as draft:
-            copy = SequenceStorage.__new__(SequenceStorage)
-            with self._contents() as contents:
-                manifest = self.directory.manifest
-                entries = {name: manifest[name] for name in ("storage", "window", "buffer") if name in manifest}
-                copy._use(Directory.create(draft, **entries), False, torch.device("cpu"))
-                copy._restore(*contents)
+            manifest, copy = self.directory.reload(), SequenceStorage.__new__(SequenceStorage)
+            entries = {name: manifest[name] for name in ("storage", "window", "buffer") if name in manifest}
+            copy._use(Directory.create(draft, **entries), False, torch.device("cpu"))
+            self._export(copy._restore)
             for file in draft.iterdir():
                 with open(file, "rb") as opened:
                     os.fsync(opened.fileno())
@@ -247,5 +297,4 @@ class SequenceStorage(Storage):
         """Replace the content with that of the replay in `path`, for every handle on this one."""
         source = SequenceStorage.open(path)
         if source.path != self.path:
-            with source._contents() as contents:
-                self._restore(*contents)
+            source._export(self._restore)

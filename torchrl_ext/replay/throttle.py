@@ -1,15 +1,23 @@
-"""Holds free-running writers and learners to a number of samples per insert."""
+"""Holds free-running writers and learners to a number of samples per insert, and tells each when the other is gone."""
 
 from __future__ import annotations
 
+import os
+import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from io import FileIO
 
-from torchrl_ext.replay.store.directory import Directory
+from torchrl_ext._os import fence
+from torchrl_ext.replay.storage import SequenceStorage
+from torchrl_ext.replay.store import writers
+from torchrl_ext.replay.store.directory import locked
 
 # Writers wait for the most committed kind of reader that has come so far, while one of that kind is left.
-_AUDIENCES = (None, "samplers", "learners")  # nobody yet; callers of sample(); callers of sample(wait=True)
+_AUDIENCES = ("", "samplers.lock", "learners.lock")  # nobody yet; callers of sample(); callers of sample(wait=True)
+
+_pauses: list[tuple[int, int, str]] = []  # process, thread and replay: a pause holds for every handle of its thread
 
 
 def wait_until(ready: Callable[[], bool], timeout: float | None) -> bool:
@@ -28,67 +36,106 @@ class Throttle:
     """The credit is `ratio * (steps written - min_size) - learning steps sampled`.
 
     Learners wait while it is negative, and writers while it exceeds one chunk's worth or one sample,
-    so one side can always move. A side that has no living peer runs free and builds up no debt.
+    so one side can always move. A side that runs alone builds up no debt.
     """
 
-    def __init__(self, directory: Directory, ratio: float | None, min_size: int, sample_steps: int) -> None:
-        self.directory, self.ratio, self.min_size = directory, ratio, min_size
-        self.sample_steps = sample_steps
+    def __init__(self, storage: SequenceStorage, ratio: float | None, min_size: int, sample_steps: int) -> None:
+        self.storage, self.directory = storage, storage.directory
+        self.ratio, self.min_size, self.sample_steps = ratio, min_size, sample_steps
 
     def _surplus(self) -> int:
+        """By steps written, not held: data that deduplicates badly may never fill the log."""
         counters = self.directory.counters
         return counters.head - counters.filled_from - self.min_size
 
-    def is_filled(self) -> bool:
-        """By steps written, not held: data that deduplicates badly may never fill the log."""
-        return self._surplus() >= 0
+    def _here(self) -> tuple[int, int, str]:
+        return os.getpid(), threading.get_ident(), self.directory.manifest["id"]
+
+    @locked
+    def _begin_writing(self) -> tuple[str, FileIO]:
+        return writers.begin(self.directory)
 
     @contextmanager
     def writing(self, chunk_steps: int) -> Iterator[None]:
-        self.directory.local["chunk_steps"] = chunk_steps
-        token = self.directory.join("writers")
+        self.storage.local.chunk_steps, note = chunk_steps, ""
+        name, file = self._begin_writing()
+        try:
+            yield
+        except BaseException as error:
+            note = f"{type(error).__name__}: {error}"
+            raise
+        finally:
+            writers.end(self.directory, name, file, note)
+
+    @contextmanager
+    def pausing(self) -> Iterator[None]:
+        self.directory.refuse_nesting()  # the pause would wait for a writer, and that for the lock
+        _pauses.append(here := self._here())
         try:
             yield
         finally:
-            self.directory.leave(token)
+            _pauses.remove(here)
 
     def may_write(self) -> bool:
-        directory, counters = self.directory, self.directory.counters
         if self.ratio is None:
             return True
-        slack = max(self.ratio * directory.local.get("chunk_steps", 1), self.sample_steps)
-        if self.ratio * self._surplus() - counters.sampled <= slack:
-            return True
-        with directory.lock():
-            audience = _AUDIENCES[counters.audience]
-            if audience is None or directory.anyone_in(audience):
-                return False
-            counters.sampled = self.ratio * self._surplus()
-            return True
+        slack = max(self.ratio * self.storage.local.chunk_steps, self.sample_steps)
+        sampled = self.directory.counters.sampled
+        fence()  # both counts grow, so in this order the credit is never taken for less than it is
+        return self.ratio * self._surplus() - sampled <= slack or self._write_off_credit(self.ratio)
 
+    @locked
+    def _write_off_credit(self, ratio: float) -> bool:
+        """Let writers run free, if all readers have gone."""
+        counters = self.directory.counters
+        if not counters.audience or self.directory.anyone_in(_AUDIENCES[counters.audience]):
+            return False
+        counters.sampled = ratio * self._surplus()
+        return True
+
+    @locked
     def attend(self, waits: bool) -> None:
         """Count this handle as a reader from now on."""
-        directory, level = self.directory, 1 + waits
-        if self.ratio is not None:
-            with directory.lock():
-                if (role := str(_AUDIENCES[level])) not in directory.local:
-                    directory.local[role] = directory.join(role)
-                directory.counters.audience = max(directory.counters.audience, level)
+        audience, counters = 2 if waits else 1, self.directory.counters
+        self.directory.join(_AUDIENCES[audience])
+        counters.audience = max(counters.audience, audience)
 
     def withdraw(self) -> None:
-        for role in ("samplers", "learners"):
-            self.directory.leave(self.directory.local.pop(role, -1))
+        for role in _AUDIENCES[1:]:
+            self.directory.leave(role)
 
-    def charge(self, steps: int, waits: bool) -> bool:
-        """Account for a sample of this many learning steps, unless it `waits` and is not yet due."""
-        directory, counters = self.directory, self.directory.counters
-        if self.ratio is None:
+    def _is_filled(self) -> bool:
+        log = self.storage.sound_log()
+        return log is not None and not log.tree.is_empty() and self._surplus() >= 0
+
+    is_filled = locked(_is_filled)
+
+    def _is_due(self) -> bool:
+        return self.ratio is None or self.directory.counters.sampled <= self.ratio * self._surplus()
+
+    @locked
+    def charge(self, steps: int) -> None:
+        """Account for a sample of this many learning steps that did not wait."""
+        if self._is_due() or (self._here() not in _pauses and None in writers.notes(self.directory, True)):
+            self.directory.counters.sampled += steps
+
+    @locked
+    def admit(self, steps: int) -> bool:
+        """Whether a waiting learner may have this many steps now, which are then charged. Raises if it never may."""
+        notes = writers.notes(self.directory, until_running=True)
+        running, paused = None in notes, self._here() in _pauses
+        if not running and any(notes):
+            raise RuntimeError(f"The writer of this replay has stopped: {next(filter(None, notes))}")
+        filled = self._is_filled()
+        if filled and (self.ratio is None or not steps):
             return True
-        with directory.lock():
-            if counters.sampled <= self.ratio * self._surplus():
-                counters.sampled += steps
-            elif directory.anyone_in("writers"):
-                if waits:
-                    return False
-                counters.sampled += steps
+        if filled and self._is_due():
+            self.directory.counters.sampled += steps
             return True
+        self.directory.check_not_removed()
+        if not filled and (paused or (notes and not running)):
+            raise RuntimeError(
+                f"No sample can come: the writer {'is paused by this thread' if paused else 'has finished'}, with "
+                f"{len(self.storage)} steps held and min_size={self.min_size}"
+            )
+        return filled and (paused or not running)

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import math
+import multiprocessing.util
+import threading
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import cache
+from queue import SimpleQueue
 from typing import Any
 
 import numpy as np
@@ -119,23 +121,44 @@ def hand_over(sample: TensorDictBase) -> TensorDictBase:
 
 
 class Prefetcher:
-    """Keeps some samples in the making on one thread. numpy copies without the GIL."""
+    """Keeps some samples in the making on one thread. numpy copies without the GIL.
+
+    It uses bare queues, since Ctrl-C can leave the locks of an executor and its futures held.
+    """
 
     def __init__(self) -> None:
-        self._thread = ThreadPoolExecutor(1, "replay-prefetch")
-        self._queue: deque[Future[TensorDictBase]] = deque()
+        self._jobs: SimpleQueue[Any] = SimpleQueue()  # a job and the queue for its outcome; None ends the thread
+        self._outcomes: deque[SimpleQueue[Any]] = deque()
+        thread = threading.Thread(target=_work, args=(self._jobs,), name="replay-prefetch", daemon=True)
+        self.close = multiprocessing.util.Finalize(self, _stop, (self._jobs, thread), exitpriority=0)
+        thread.start()
 
     def next(self, order: Callable[[], Callable[[], TensorDictBase]], depth: int) -> TensorDictBase:
         """The oldest sample. `order()` gives the job that makes another."""
         try:
-            ready = self._queue.popleft()
+            outcome = self._outcomes.popleft()
         except IndexError:
-            sample = order()()
-        else:
-            sample = ready.result()
-        while len(self._queue) < depth:
-            self._queue.append(self._thread.submit(order()))
+            outcome = None
+        sample = outcome.get() if outcome and self.close.still_active() else order()()
+        if isinstance(sample, BaseException):
+            raise sample
+        while len(self._outcomes) < depth:
+            outcome = SimpleQueue()
+            self._jobs.put((order(), outcome))
+            self._outcomes.append(outcome)
         return sample
 
-    def close(self) -> None:
-        self._thread.shutdown(cancel_futures=True)
+
+def _work(jobs: SimpleQueue[Any]) -> None:
+    for job, outcome in iter(jobs.get, None):
+        try:
+            outcome.put(job())
+        except BaseException as error:
+            outcome.put(error)
+        del job, outcome  # or an idle thread would keep the replay alive
+
+
+def _stop(jobs: SimpleQueue[Any], thread: threading.Thread) -> None:
+    jobs.put(None)
+    if thread.is_alive() and thread is not threading.current_thread():
+        thread.join()

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,21 +13,19 @@ from torchrl_ext.batch import (
     DONE,
     EPISODE_STEP,
     IS_INIT,
+    LEARNING_MASK,
     MASK,
     TERMINATED,
-    TRAJ_IDS,
     TRUNCATED,
+    VALIDITY_MASK,
     Arrays,
     Key,
-    cut_rows,
-    is_blank_in_bubble,
+    episode_ends,
+    make_bubbles,
 )
-from torchrl_ext.replay.ingest import LEARNING, VALID, episode_ends
 from torchrl_ext.replay.store.log import StepLog, walk
 from torchrl_ext.replay.store.pools import FOLLOWS, SLIDES, FramePool
 from torchrl_ext.replay.transfer import Transfer
-
-NARROW_BYTES = 128
 
 Tensors = dict[Key, torch.Tensor]
 
@@ -62,7 +59,7 @@ def locate(log: StepLog, anchors: np.ndarray) -> Windows:
 def gather(log: StepLog, windows: Windows, transfer: Transfer, share_frames: bool) -> Tensors:
     """Copy windows out of the log, and pad them."""
     slots = windows.slots
-    arrays = log.read(_taker(slots, log, transfer))
+    arrays = log.read(lambda array: transfer.take(array, slots))
     _complete_flags(arrays, slots.shape)
     _pad(arrays, windows, log.window.burn_in, log.window.length)
     out = {
@@ -89,34 +86,10 @@ def gather_steps(log: StepLog, slots: np.ndarray, transfer: Transfer) -> Tensors
     return out
 
 
-def _taker(slots: np.ndarray, log: StepLog, transfer: Transfer) -> Callable[[np.ndarray], np.ndarray]:
-    """A function from `array` to `array[slots]`.
-
-    Where windows lie mostly in one stretch of the log, narrow rows are copied as that stretch and then
-    corrected, which streams from memory about twice as fast as row by row.
-    """
-    columns, anchor = slots.shape[1], log.window.burn_in
-    starts = np.minimum(np.maximum(slots[:, anchor] - anchor, 0), log.size - columns)
-    wrong = (slots - starts[:, None] != np.arange(columns)).reshape(-1).nonzero()[0]
-    right = slots.reshape(-1)[wrong]
-
-    def take(array: np.ndarray) -> np.ndarray:
-        width = array.strides[0]
-        if not array.size or width > NARROW_BYTES or 4 * len(wrong) > slots.size or columns > log.size:
-            return transfer.take(array, slots)
-        stretches = np.ndarray(log.size - columns + 1, f"V{width * columns}", array, 0, (width,))
-        rows = stretches[starts].view(f"V{width}")
-        rows.put(wrong, np.ndarray(log.size, rows.dtype, array).take(right))
-        return rows.view(array.dtype).reshape(slots.shape + array.shape[1:])
-
-    return take
-
-
 def _complete_flags(arrays: Arrays, shape: tuple[int, ...]) -> None:
     """Add those of the flags that describe padding which the data lacks."""
     if DONE not in arrays:
-        steps = {key: array.reshape(math.prod(shape), -1) for key, array in arrays.items() if array.size}
-        arrays[DONE] = episode_ends(steps, math.prod(shape)).reshape(*shape, 1)
+        arrays[DONE] = episode_ends(arrays, shape)[..., None]
     done = arrays[DONE].astype(bool, copy=False)
     if TRUNCATED not in arrays:
         arrays[TRUNCATED] = done & (arrays.get(TERMINATED, done).reshape(done.shape) == 0)
@@ -135,18 +108,14 @@ def _pad(arrays: Arrays, windows: Windows, burn_in: int, length: int) -> None:
     first, last = windows.first, windows.last
     column = np.arange(windows.slots.shape[1], dtype=np.int32)
     valid = (column >= first.astype(np.int32)[:, None]) & (column <= last.astype(np.int32)[:, None])
-    bubbles = (~valid).reshape(-1).nonzero()[0]
-    if len(bubbles):
-        for key, array in arrays.items():
-            if array.size and (is_blank_in_bubble(key) or key == TRAJ_IDS):
-                array.reshape(valid.size, -1).squeeze()[bubbles] = np.int64(-(key == TRAJ_IDS))
-        left, right = first.nonzero()[0], (last < column[-1]).nonzero()[0]
-        cut_rows(arrays, (np.concatenate([left, right]), np.concatenate([first[left] - 1, last[right]])))
+    if not valid.all():
+        make_bubbles(arrays, valid)
+        late = first.nonzero()[0]
         for key, array in arrays.items():
             if key[-1] == "is_init":
-                array[left, first[left]] = True
-    arrays[VALID] = valid
-    arrays[LEARNING] = learning = np.zeros_like(valid)
+                array[late, first[late]] = True
+    arrays[VALIDITY_MASK] = valid
+    arrays[LEARNING_MASK] = learning = np.zeros_like(valid)
     learning[:, burn_in : burn_in + length] = True
     arrays[MASK] = valid & learning
 

@@ -62,9 +62,7 @@ class SequenceWriter(Writer):
 
     def _empty(self, empty_write_count: bool = True) -> None:
         if empty_write_count:
-            with self.storage.locked():
-                counters = self.storage.directory.counters
-                counters.count_from = counters.head
+            self.storage.restart_write_count()
 
     def state_dict(self) -> dict[str, Any]:
         return {}

@@ -12,10 +12,7 @@ from torch import Tensor, nn
 from torchrl.modules import QValueActor, QValueModule, signed_hyperbolic, signed_parabolic
 from torchrl.objectives import LossModule, distance_loss
 
-from torchrl_ext.batch import IS_INIT, MASK, Key, as_key, nest
-
-VALIDITY_MASK = "validity_mask"
-LEARNING_MASK = "learning_mask"
+from torchrl_ext.batch import DONE, IS_INIT, LEARNING_MASK, MASK, VALIDITY_MASK, Key, as_key, nest
 
 
 class R2D2Loss(LossModule):
@@ -119,8 +116,8 @@ class R2D2Loss(LossModule):
         return [
             *self.value_network.in_keys,
             keys.action,
-            VALIDITY_MASK,
-            LEARNING_MASK,
+            VALIDITY_MASK[0],
+            LEARNING_MASK[0],
             *(as_key(("next", key)) for key in under_next),
         ]
 
@@ -221,13 +218,13 @@ class _Windows:
         valid, learning = sample.get(VALIDITY_MASK, None), sample.get(LEARNING_MASK, None)
         if valid is None or learning is None:
             raise KeyError(
-                f"R2D2Loss needs {VALIDITY_MASK!r} and {LEARNING_MASK!r}: give it a sample from a "
+                f"R2D2Loss needs {VALIDITY_MASK[0]!r} and {LEARNING_MASK[0]!r}: give it a sample from a "
                 "SequenceReplayBuffer, not a collector's batch."
             )
         valid, learning = valid.reshape(sample.shape), learning.reshape(sample.shape)
         learning_columns = learning.any(0).nonzero().flatten().tolist()
         if not learning_columns:
-            raise ValueError(f"The sample has no learning step: {LEARNING_MASK!r} is all False.")
+            raise ValueError(f"The sample has no learning step: {LEARNING_MASK[0]!r} is all False.")
         self.sample = sample
         self.learn = slice(learning_columns[0], learning_columns[-1] + 1)
         self.length = self.learn.stop - self.learn.start
@@ -237,7 +234,10 @@ class _Windows:
         self.mask = (valid & learning & sample.get(MASK, valid))[:, self.learn]
 
         columns = torch.arange(sample.shape[1], device=valid.device)
-        done = sample["next", done_key].reshape(*sample.shape, -1).all(-1)
+        flags = sample["next", done_key]
+        if len(as_key(done_key)) > 1:  # an agent may be done while the episode goes on
+            flags = sample.get(DONE, flags)
+        done = flags.reshape(*sample.shape, -1).any(-1)  # the rule of `is_done`, on the sample's device
         broken = valid & ((columns >= self.stop) | (done & (columns < self.stop - 1)))
         if (broken.any(1) | ~valid[:, self.learn.start]).any():
             raise ValueError(

@@ -20,7 +20,8 @@ from torchrl_ext.batch import (
     WORKER_ID,
     Arrays,
     cut_rows,
-    is_blank_in_bubble,
+    is_done,
+    make_bubbles,
     nest,
 )
 from torchrl_ext.collectors.output.recycler import Recycler
@@ -52,10 +53,13 @@ class Block:
     def length(self) -> int:
         return self.arrays[MASK].shape[1]
 
-    def cut(self, rows: np.ndarray, columns: np.ndarray) -> None:
+    def _ready_to_cut(self) -> Arrays:
         if TRUNCATED not in self.arrays:
             self.arrays[TRUNCATED] = np.zeros_like(self.arrays[DONE])
-        cut_rows(self.arrays, (rows, columns))
+        return self.arrays
+
+    def cut(self, rows: np.ndarray, columns: np.ndarray) -> None:
+        cut_rows(self._ready_to_cut(), (rows, columns))
 
     def cut_ends(self) -> Block:
         """Cut every row at its last real step."""
@@ -65,16 +69,14 @@ class Block:
 
     def pad(self) -> Block:
         """Turn what follows each row's real steps into a bubble, and mark the batch as one that can have them."""
-        arrays, counts = self.arrays, self.counts
-        short = ((counts > 0) & (counts < self.length)).nonzero()[0]
-        rows, columns = np.nonzero(~arrays[MASK])
+        arrays, real = self._ready_to_cut(), self.arrays[MASK].copy()
+        rows, columns = np.nonzero(~real)
         if len(rows):
-            last = np.maximum(counts[rows] - 1, 0)
-            for key, array in arrays.items():
-                blank = array.dtype != object and (is_blank_in_bubble(key) or key in self.layout.rewards)
-                array[rows, columns] = 0 if blank else -1 if key == TRAJ_IDS else array[rows, last]
-        self.cut(short, counts[short] - 1)
-        arrays[SHIFTED_VALID] = arrays[MASK].copy()
+            last = np.maximum(self.counts[rows] - 1, 0)
+            for array in arrays.values():
+                array[rows, columns] = array[rows, last]
+            make_bubbles(arrays, real, self.layout.rewards)
+        arrays[SHIFTED_VALID] = real
         return self
 
     def real(self, chosen: np.ndarray | None = None) -> Block:
@@ -131,7 +133,7 @@ def gather(rows: Sequence[Row], length: int, stacked: bool, memory: Recycler) ->
     # An episode that was abandoned (a restart, new envs) must not seem to run on into the next one.
     ids = arrays[TRAJ_IDS]
     changes = (ids[:, 1:] != ids[:, :-1]) & mask[:, 1:]
-    abandoned = changes & ~arrays[DONE].reshape(total, length, -1)[:, :-1].any(-1)
+    abandoned = changes & ~is_done(arrays[DONE], 2)[:, :-1]
     if abandoned.any():
         block.cut(*abandoned.nonzero())
     return block

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -20,10 +20,10 @@ class Feed:
     def __init__(self, shards: Sequence[Any], max_segment_length: int | None) -> None:
         self.shards, self.max_segment_length = shards, max_segment_length
         self.live = all(isinstance(shard, SequenceSink) for shard in shards)  # any process can write
-        self.keeps_rows = any(getattr(getattr(shard, "storage", None), "ndim", 1) > 1 for shard in shards)
-        self.keeps_rows &= not self.live
-        self.next_shard = 0
-        self._dealt: dict[Any, tuple[Any, int]] = {}  # env -> its latest trajectory, and that one's turn
+        dims = [getattr(getattr(shard, "storage", None), "ndim", 1) for shard in shards]
+        self.keeps_rows = not self.live and max(dims, default=1) > 1  # a stock storage of `[envs, time]`
+        self.next_shard = 0  # counts the episodes dealt; the shard is this modulo their number
+        self._dealt: dict[Any, tuple[Any, int]] = {}  # env -> its latest trajectory, and `next_shard` when that began
 
     def write(self, block: Block, finish: Callable[[TensorDictBase], TensorDictBase] | None = None) -> None:
         """Write the real steps. `finish` is applied to each tensordict first."""
@@ -80,9 +80,16 @@ class Feed:
             return True
         return timeout > 0 and any(shard.wait_to_write(timeout / len(self.shards)) for shard in self.shards)
 
+    def writing(self, chunk_steps: int) -> AbstractContextManager[None]:
+        return self._in_every_shard(lambda shard: shard.writing(chunk_steps))
+
+    def pausing(self) -> AbstractContextManager[None]:
+        return self._in_every_shard(lambda shard: shard.pausing())
+
     @contextmanager
-    def writing(self, chunk_steps: int) -> Iterator[None]:
+    def _in_every_shard(self, context: Callable[[SequenceSink], AbstractContextManager[Any]]) -> Iterator[None]:
         with ExitStack() as stack:
-            for shard in self.shards if self.live else ():
-                stack.enter_context(shard.writing(chunk_steps))
+            if self.live:
+                for shard in self.shards:
+                    stack.enter_context(context(shard))
             yield

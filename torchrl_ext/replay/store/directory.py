@@ -1,6 +1,6 @@
 """A replay's directory: its manifest, its shared counters, and the locks by which processes see each other.
 
-All locks are `flock`s, so the kernel frees them when their holder dies.
+All locks are `flock`s, so the kernel frees them when their holder dies. Taking and freeing one orders memory.
 """
 
 from __future__ import annotations
@@ -12,21 +12,29 @@ import json
 import mmap
 import multiprocessing.util
 import os
+import re
 import shutil
 import tempfile
 import threading
 import uuid
 import weakref
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import wraps
+from io import FileIO
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar, cast
+
+from torchrl_ext import _os
 
 FORMAT_VERSION = 1
 MANIFEST, COUNTERS, DATA = "manifest.json", "counters.bin", "data.bin"
+_MUTEX, _USERS = "turn.lock", "users.lock"
 _TEMPORARY_PREFIX = "torchrl_ext-replay-"
-_LOCKS = ("turn", "users", "writers", "samplers", "learners")
+_NO_DATA = re.compile(r"(turn|users|samplers|learners|writers|writer\.\d+)\.lock|(manifest|counters)\.draft")
+
+Method = TypeVar("Method", bound=Callable[..., Any])
 
 
 class Counters(ctypes.Structure):
@@ -46,23 +54,54 @@ class Counters(ctypes.Structure):
     )
 
 
+def locked(method: Method, nests: bool = False) -> Method:
+    """Run a method of something that has a `directory` with every other thread and process excluded.
+
+    This is no context manager, because Ctrl-C can strike as `__exit__` begins and leave the lock held.
+    """
+
+    @wraps(method)
+    def run(owner: Any, *args: Any) -> Any:
+        directory = owner.directory
+        if nests and directory.is_locked_here():
+            return method(owner, *args)
+        directory.refuse_nesting()
+        try:
+            directory.acquire()
+            result = method(owner, *args)
+            directory.release()
+        except BaseException:
+            directory.release()
+            with _os.explaining_limits():
+                raise
+        return result
+
+    return cast(Method, run)
+
+
+def locked_to_read(method: Method) -> Method:
+    """`locked`, for a method that copes with a change left half done, and so may be called by a signal handler."""
+    return locked(method, nests=True)
+
+
 class Directory:
     """One handle on the directory. It pickles as a reference, and a forked child gets its own locks."""
 
+    @_os.explaining_limits()
     def __init__(self, path: str | os.PathLike[str], identity: str | None = None) -> None:
         self.path = Path(path).expanduser().resolve()
-        self.local: dict[str, Any] = {}  # whatever must not pass to another process
-        self._thread_lock = threading.Lock()
-        self._fds: dict[str, int] = {}
-        self._roles: set[int] = set()
+        self._thread_lock: Any = threading.RLock()  # never taken twice, but it knows its owner
+        self._files: dict[str, FileIO] = {}  # the lock files that this handle has open, by name
+        self._root: list[int] = []  # the directory's descriptor, which finds them also after a renaming
         try:
             self.manifest = _read_manifest(self.path)
             if identity not in (None, self.manifest["id"]):
                 raise FileNotFoundError(f"{self.path} now belongs to another replay")
-            self.opened_alone = not _is_held(self.path, "users")
             self._arrange_release()
-            self._fds["users"] = _hold(self.path, "users")
-            self._fds["turn"] = _open_lock(self.path, "turn")
+            self._root.append(os.open(self.path, os.O_RDONLY))
+            self.opened_alone = not self.anyone_in(_USERS)  # so a new run begins
+            self.join(_USERS)
+            self._files[_MUTEX] = self.open_lock(_MUTEX)
             self.counters = Counters.from_buffer(self.map(COUNTERS, ctypes.sizeof(Counters)))
         except FileNotFoundError as error:
             if identity is None:
@@ -75,6 +114,7 @@ class Directory:
         multiprocessing.util.register_after_fork(self, Directory._arrange_release)  # it forgets finalizers
 
     @classmethod
+    @_os.explaining_limits()
     def create(cls, path: str | os.PathLike[str] | None, **entries: Any) -> Directory:
         """A new directory whose manifest holds `entries`; with no path, one that goes with its last user."""
         if path is None:
@@ -88,44 +128,67 @@ class Directory:
         )
         if not _is_vacant(where):
             raise refusal
-        with open(_open_lock(where, "turn")) as turn:
-            fcntl.flock(turn, fcntl.LOCK_EX)
-            if not _is_vacant(where) or _is_held(where, "users"):
+        with _open_lock(where / _MUTEX) as mutex, _open_lock(where / _USERS) as users:
+            fcntl.flock(mutex, fcntl.LOCK_EX)
+            if not _is_vacant(where) or _is_held(where / _USERS):
                 raise refusal
             where.chmod(0o700)
-            for name in _LOCKS:
-                os.close(_open_lock(where, name))
             _replace(where / COUNTERS, bytes(Counters(top_weight=1.0)))
+            fcntl.flock(users, fcntl.LOCK_SH)
             identity = {"id": uuid.uuid4().hex, "temporary": str(where) if path is None else None}
-            with open(_hold(where, "users")):
-                _write_manifest(where, {"format_version": FORMAT_VERSION, **identity, **entries})
-                return cls(where)
+            _write_manifest(where, {"format_version": FORMAT_VERSION, **identity, **entries})
+            directory = cls(where)
+        directory.opened_alone = True
+        return directory
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Directory, (str(self.path), self.manifest["id"])
 
-    @contextmanager
-    def lock(self) -> Iterator[None]:
-        """Exclude every other thread and process. Not reentrant."""
-        with self._thread_lock:
-            try:
-                fcntl.flock(self._fds["turn"], fcntl.LOCK_EX)
-                yield
-            finally:
-                fcntl.flock(self._fds["turn"], fcntl.LOCK_UN)
+    def is_locked_here(self) -> bool:
+        return self._thread_lock._is_owned()
 
-    def join(self, role: str) -> int:
-        """Be seen in `role` until `leave` is called with the result, the handle goes or the process dies."""
-        self._roles.add(token := _hold(self.path, role))
-        return token
+    def refuse_nesting(self) -> None:
+        if self.is_locked_here():
+            raise RuntimeError(
+                "A signal handler has interrupted a call to this replay, which it can then only measure or copy. "
+                "Set a flag in the handler, and act on it in your loop."
+            )
 
-    def leave(self, token: int) -> None:
-        if token in self._roles:
-            self._roles.remove(token)
-            os.close(token)
+    def acquire(self) -> None:
+        if self._files[_MUTEX].closed:
+            raise FileNotFoundError(f"The replay in {self.path} was removed before this process was forked, or closed")
+        self._thread_lock.acquire()
+        fcntl.flock(self._files[_MUTEX], fcntl.LOCK_EX)
 
-    def anyone_in(self, role: str) -> bool:
-        return _is_held(self.path, role)
+    def release(self) -> None:
+        """Give up as much of the lock as this thread holds."""
+        if self.is_locked_here():
+            fcntl.flock(self._files[_MUTEX], fcntl.LOCK_UN)
+            self._thread_lock.release()
+
+    def open_lock(self, name: str, create: bool = True) -> FileIO:
+        return _open_lock(name, self._root[0], create)
+
+    def remove_lock(self, name: str) -> None:
+        os.unlink(name, dir_fd=self._root[0])
+
+    def join(self, role: str) -> FileIO:
+        """Be seen in the lock file `role` until `leave` is called, the handle goes or the process dies."""
+        file = self._files.get(role) or self._files.setdefault(role, self.open_lock(role))
+        fcntl.flock(file, fcntl.LOCK_SH)
+        return file
+
+    def leave(self, role: str) -> None:
+        if file := self._files.pop(role, None):
+            with file:
+                fcntl.flock(file, fcntl.LOCK_UN)
+
+    def anyone_in(self, role: str, create: bool = True) -> bool:
+        return _is_held(role, self._root[0], create)
+
+    def check_not_removed(self) -> None:
+        if not os.fstat(self._files[_MUTEX].fileno()).st_nlink:
+            raise FileNotFoundError(f"The replay in {self.path} has been removed, so its writers cannot be seen")
 
     def reload(self) -> dict[str, Any]:
         """The manifest as other handles have left it."""
@@ -149,13 +212,15 @@ class Directory:
             if size > free:
                 raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
             with open(os.open(file, os.O_RDWR | os.O_CREAT, 0o600), "wb") as data:
-                os.posix_fallocate(data.fileno(), 0, size)
+                _os.reserve(data.fileno(), size)
+                mmap.mmap(data.fileno(), size).close()  # fail while the directory can still be used again
         except OSError as error:
             file.unlink(missing_ok=True)
             raise OSError(
                 error.errno,
-                f"{error.strerror}: the replay needs {size} bytes ({size / 1e9:.2f} GB) in {self.path}, "
-                f"where {free} are free. Choose another path=, a smaller size, frame_stack or state_keys.",
+                f"{error.strerror}{_os.advice(error)}. The replay needs {size} bytes ({size / 1e9:.2f} GB) in "
+                f"{self.path}, where {free} are free. A smaller size, frame_stack or state_keys need less, "
+                "and path= chooses the disk.",
             ) from None
 
     def map(self, name: str, size: int) -> mmap.mmap:
@@ -164,26 +229,25 @@ class Directory:
                 raise ValueError(f"{self.path / name} is truncated or damaged: {found} bytes, not {size}")
             mapped = mmap.mmap(file.fileno(), size)
         # Huge pages save most page faults, but would waste reads on a file that memory cannot cache.
-        if size < os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE // 2:
-            with suppress(OSError):  # only advice, which a kernel may refuse
-                mapped.madvise(mmap.MADV_HUGEPAGE)
+        if size < _os.memory_bytes() // 2:
+            _os.prefer_huge_pages(mapped)
         return mapped
 
     def _arrange_release(self) -> None:
         # Unlike weakref.finalize, this also runs when a child process ends, and after children are joined.
-        arguments = (self.path, self._fds, self._roles, self.manifest["temporary"] == str(self.path))
+        arguments = (self.path, self._files, self._root, self.manifest["temporary"] == str(self.path))
         multiprocessing.util.Finalize(self, _release, arguments, exitpriority=-100)
 
     def _renew_in_child(self) -> None:
-        # An inherited descriptor shares its lock with the parent, which is right only for "users".
-        self._thread_lock = threading.Lock()
-        self.local = {}
+        # An inherited descriptor shares its lock with the parent, which is right only for the users' file.
+        self._thread_lock = threading.RLock()
         self._arrange_release()
-        while self._roles:
-            os.close(self._roles.pop())
-        if (inherited := self._fds.get("turn")) is not None:
-            self._fds["turn"] = os.open(f"/proc/self/fd/{inherited}", os.O_RDWR)
-            os.close(inherited)
+        for role in self._files.keys() - {_USERS, _MUTEX}:
+            self._files.pop(role).close()
+        self._files[_MUTEX].close()
+        if self._root:
+            with suppress(FileNotFoundError):  # a new file would exclude nobody; `acquire` says what happened
+                self._files[_MUTEX] = self.open_lock(_MUTEX, create=False)
 
 
 _handles: weakref.WeakSet[Directory] = weakref.WeakSet()
@@ -203,7 +267,7 @@ def replacing(path: Path) -> Iterator[Path]:
     if path.exists() and not _is_vacant(path):
         if not (path / MANIFEST).exists():
             raise FileExistsError(f"{path} is not empty, and holds no replay to overwrite")
-        if _is_held(path, "users"):
+        if _is_held(path / _USERS):
             raise FileExistsError(f"{path} holds a replay that is in use")
     path.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=f".{path.name}-", dir=path.parent) as scratch:
@@ -215,22 +279,17 @@ def replacing(path: Path) -> Iterator[Path]:
 
 def _is_vacant(path: Path) -> bool:
     """Empty, or left by a replay that was never written to."""
-    return set(os.listdir(path)) <= {MANIFEST, COUNTERS, *(f"{name}.lock" for name in _LOCKS)} and (
-        not (path / MANIFEST).exists() or (path / COUNTERS).exists()
-    )
+    names = {name for name in os.listdir(path) if not _NO_DATA.fullmatch(name)}
+    return names in (set(), {COUNTERS}, {COUNTERS, MANIFEST})
 
 
-def _open_lock(path: Path, name: str) -> int:
-    return os.open(path / f"{name}.lock", os.O_RDWR | os.O_CREAT, 0o600)
+def _open_lock(path: Path | str, root: int | None = None, create: bool = True) -> FileIO:
+    return FileIO(os.open(path, os.O_RDWR | (os.O_CREAT if create else 0), 0o600, dir_fd=root), "r+")
 
 
-def _hold(path: Path, name: str) -> int:
-    fcntl.flock(fd := _open_lock(path, name), fcntl.LOCK_SH)
-    return fd
-
-
-def _is_held(path: Path, name: str) -> bool:
-    with open(_open_lock(path, name), "rb", buffering=0) as file:
+def _is_held(path: Path | str, root: int | None = None, create: bool = True) -> bool:
+    """Whether anyone has locked this file. Without the mutex, another caller's attempt may count as that."""
+    with _open_lock(path, root, create) as file:
         try:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
@@ -240,16 +299,16 @@ def _is_held(path: Path, name: str) -> bool:
 
 
 def _remove_if_unused(path: Path) -> None:
-    with suppress(OSError), open(path / "users.lock", "rb") as users:
+    with suppress(OSError), open(path / _USERS, "rb") as users:
         fcntl.flock(users, fcntl.LOCK_EX | fcntl.LOCK_NB)
         shutil.rmtree(path)
 
 
-def _release(path: Path, fds: dict[str, int], roles: set[int], temporary: bool) -> None:
-    for fd in (*fds.values(), *roles):
-        os.close(fd)
-    fds.clear()
-    roles.clear()
+def _release(path: Path, files: dict[str, FileIO], root: list[int], temporary: bool) -> None:
+    for file in list(files.values()):
+        file.close()
+    if root:
+        os.close(root.pop())
     if temporary:
         _remove_if_unused(path)
 

@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from torchrl_ext._os import fence
 from torchrl_ext.batch import Arrays, Key, to_numpy, to_torch
 from torchrl_ext.replay.ingest import TD_ERROR, OpenEnds, Runs, Steps, twins
 from torchrl_ext.replay.settings import Window
@@ -46,6 +47,8 @@ class PreparedWrite:
 
 
 class StepLog:
+    """Views of the arrays in data.bin, which docs/replay.md describes, and the changes that keep them sound."""
+
     def __init__(self, layout: dict[str, Any], data: mmap.mmap, counters: Counters, window: Window) -> None:
         self.layout, self.counters, self.window = layout, counters, window
         self.arrays = arrays = map_arrays(layout, data)
@@ -168,6 +171,7 @@ class StepLog:
         counters, leaves = self.counters, self.tree.leaves
         gone = np.arange(counters.tail, min(tail, counters.head)) % self.size
         counters.tail = tail
+        fence()  # a reader without the lock that sees a slot overwritten must see this tail too
         if not len(gone):
             return []
         fronts = self.next[gone]
