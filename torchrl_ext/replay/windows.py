@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -26,6 +27,8 @@ from torchrl_ext.batch import (
 from torchrl_ext.replay.store.log import StepLog, walk
 from torchrl_ext.replay.store.pools import FOLLOWS, SLIDES, FramePool
 from torchrl_ext.replay.transfer import Transfer
+
+NARROW_BYTES = 128
 
 Tensors = dict[Key, torch.Tensor]
 
@@ -59,7 +62,7 @@ def locate(log: StepLog, anchors: np.ndarray) -> Windows:
 def gather(log: StepLog, windows: Windows, transfer: Transfer, share_frames: bool) -> Tensors:
     """Copy windows out of the log, and pad them."""
     slots = windows.slots
-    arrays = log.read(lambda array: transfer.take(array, slots))
+    arrays = log.read(_by_stretches(slots, log, transfer))
     _complete_flags(arrays, slots.shape)
     _pad(arrays, windows, log.window.burn_in, log.window.length)
     out = {
@@ -84,6 +87,28 @@ def gather_steps(log: StepLog, slots: np.ndarray, transfer: Transfer) -> Tensors
     for pool in log.stacks:
         out |= _stacks(log, pool, slots, transfer)
     return out
+
+
+def _by_stretches(slots: np.ndarray, log: StepLog, transfer: Transfer) -> Callable[[np.ndarray], np.ndarray]:
+    """A function from `array` to `array[slots]`, which saves a tenth of a round on the benchmark's vectors.
+
+    Where windows lie mostly in one stretch of the log, narrow rows are copied as that stretch and then corrected.
+    """
+    columns, anchor = slots.shape[1], log.window.burn_in
+    starts = np.minimum(np.maximum(slots[:, anchor] - anchor, 0), log.size - columns)
+    wrong = (slots - starts[:, None] != np.arange(columns)).reshape(-1).nonzero()[0]
+    right = slots.reshape(-1)[wrong]
+
+    def take(array: np.ndarray) -> np.ndarray:
+        width = array.strides[0]
+        if not array.size or width > NARROW_BYTES or 4 * len(wrong) > slots.size or columns > log.size:
+            return transfer.take(array, slots)
+        stretches = np.ndarray(log.size - columns + 1, f"V{width * columns}", array, 0, (width,))
+        rows = stretches[starts].view(f"V{width}")
+        rows.put(wrong, np.ndarray(log.size, rows.dtype, array).take(right))
+        return rows.view(array.dtype).reshape(slots.shape + array.shape[1:])
+
+    return take
 
 
 def _complete_flags(arrays: Arrays, shape: tuple[int, ...]) -> None:
