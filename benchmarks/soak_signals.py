@@ -71,7 +71,8 @@ class Script:
         signal.signal(signal.SIGTERM, self.checkpoint)
 
     def interrupt(self, *_):
-        if any("torchrl_ext." in frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(None)):
+        modules = {frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(None)}
+        if any(name.startswith("torchrl_ext.") for name in modules - {"torchrl_ext.collectors.signals"}):
             self.handled["interrupts"] += 1
             raise KeyboardInterrupt
 
@@ -86,13 +87,16 @@ class Script:
                 self.saving = False
 
 
+def stock_buffer():
+    return TensorDictReplayBuffer(storage=LazyTensorStorage(ROOM))
+
+
 def random_collector(rng, policy):
     keywords = {"track_policy_version": True, "envs_per_worker": rng.choice([1, 1, 3])}
     workers, kind = rng.randint(1, 3), rng.choice([Collector, *[MultiSyncCollector, WaitResetCollector] * 2])
     keywords["frames_per_batch"] = workers * keywords["envs_per_worker"] * rng.choice([1, 4, 25])
-    stock = partial(TensorDictReplayBuffer, storage=LazyTensorStorage(ROOM))
     keywords["replay_buffer"] = rng.choice(
-        [lambda: None] * 2 + [stock, partial(SequenceReplayBuffer, ROOM, length=2)]
+        [lambda: None] * 2 + [stock_buffer, partial(SequenceReplayBuffer, ROOM, length=2)]
     )()
     if kind is Collector:
         return Collector(Uneven, policy, **keywords), keywords
@@ -187,7 +191,9 @@ def main():
     if os.getpgid(0) != os.getpid():
         os.setpgid(0, 0)  # so that no other program is in the group
     script, kinds, steps = Script(), Counter(), 0
-    MultiSyncCollector([Uneven], frames_per_batch=1).shutdown()  # starts the helpers that last as long as this script
+    # The workers' server, and multiprocessing's heap for a stock buffer's counters, last as long as this script.
+    with MultiSyncCollector([Uneven], frames_per_batch=1, replay_buffer=stock_buffer()) as collector:
+        collector.next()
     before = resources()
     for seed in range(options.first, options.first + options.rounds):
         faulthandler.dump_traceback_later(90, exit=True)

@@ -41,12 +41,14 @@ _main = _MainThread()
 
 
 class _StandIn:
-    """One that is left installed, because an exception came while handlers were put back, acts as its handler."""
+    """One that is left installed, because an exception came while handlers were put back, gives way to its own."""
 
     def __init__(self, handler: Callable[[int, FrameType | None], Any]) -> None:
-        self.handler = handler
+        self.handler: Callable[..., Any] = handler.handler if isinstance(handler, _StandIn) else handler
 
     def __call__(self, number: int, frame: FrameType | None) -> None:
+        if not _main.holds and raw_signal.getsignal(number) is self:
+            raw_signal.signal(number, self.handler)
         first = noted.get(number)
         overdue = first and time.monotonic() - first.at >= _PATIENCE_S
         if not _main.holds or (overdue and (number == signal.SIGINT or _main.in_users_code)):

@@ -11,6 +11,7 @@ import math
 import multiprocessing
 import os
 import pickle
+import resource
 import select
 import signal
 import socket
@@ -106,7 +107,8 @@ class Child:
 
     def _pack(self, process: BaseProcess, parcel: Any) -> None:
         """Into a file, so that a large spec does not keep the parent waiting for the child's imports."""
-        environment = pickle.dumps(dict(os.environ))
+        limits = {kind: resource.getrlimit(kind) for kind in (resource.RLIMIT_FSIZE, resource.RLIMIT_AS)}
+        environment = pickle.dumps((dict(os.environ), limits))
         parcel.write(NUMBER.pack(len(environment)) + environment)
         with _importable_main():
             preparation = spawn.get_preparation_data(process.name)

@@ -70,8 +70,9 @@ class ProcessBackend(Backend):
                 handle.ask_to_close()
             for handle in handles:
                 wait_for(handle, _BUSY_GRACE_S)
-            for handle in filter(ProcessHandle.is_busy, handles):
-                handle.process.terminate()
+            for handle in handles:
+                if handle.control.is_busy:
+                    handle.process.terminate()
             for handle in handles:
                 wait_for(handle, 3 * _BUSY_GRACE_S)
                 if handle.control.phase in (Phase.CLOSE, Phase.WRITE):
@@ -236,6 +237,6 @@ def _on_signal(control: ControlBlock, worker_pid: int, number: int, _: Any) -> N
         signal.signal(number, signal.SIG_DFL)
         signal.raise_signal(number)
         return
-    ends = control.phase not in (Phase.CLOSE, Phase.WRITE) if control.closing else not server.was_warned_too()
+    ends = control.is_busy if control.closing else not server.was_warned_too()
     if ends:
         raise SystemExit(f"ended by {signal.Signals(number).name}")

@@ -29,17 +29,19 @@ FDS_AT_ONCE = 200  # a message can carry about 250
 WARNINGS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)  # what schedulers send
 
 inherited: list[int] = []  # in a child, the descriptors that were passed for it
-_last_warning = memoryview(mmap.mmap(-1, 8)).cast("d")  # when this process got one, for its children to see
+_warnings = memoryview(mmap.mmap(-1, 8)).cast("q")  # how many this process has had, for its children to see
+_warnings_at_fork = [0]
 
 
 def was_warned_too() -> bool:
-    """In a child that got a signal: whether it was sent to every process of the job, as Slurm does."""
-    time.sleep(0.2)
-    return time.monotonic() - _last_warning[0] < 2
+    """In a child that got a signal: whether the whole job is being signalled, process by process, as Slurm does."""
+    if _warnings[0] == _warnings_at_fork[0]:
+        time.sleep(0.5)
+    return _warnings[0] != _warnings_at_fork[0]
 
 
 def _note_warning(*_: Any) -> None:
-    _last_warning[0] = time.monotonic()
+    _warnings[0] += 1
 
 
 def _receive_fds(parent: socket.socket) -> list[int]:
@@ -81,9 +83,12 @@ def _become_child(parcel: int, tracker: int, fds: list[int], lifeline: int) -> N
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         inherited[:] = fds
         with open(parcel, "rb", buffering=0, closefd=False) as file:
-            environment = pickle.loads(file.read(NUMBER.unpack(file.read(NUMBER.size))[0]))
+            environment, limits = pickle.loads(file.read(NUMBER.unpack(file.read(NUMBER.size))[0]))
         os.environ.clear()
         os.environ.update(environment)
+        for kind, limit in limits.items():  # as the parent has them now
+            with suppress(ValueError):  # a hard limit cannot be raised
+                resource.setrlimit(kind, limit)
         resource_tracker._resource_tracker._fd = tracker  # type: ignore[attr-defined]
         code = spawn._main(parcel, lifeline)  # type: ignore[attr-defined]
     except BaseException:
@@ -107,6 +112,7 @@ def _serve(parent: socket.socket, reports: dict[int, int]) -> None:
             if not (fds := _receive_fds(parent)):
                 return
             report, parcel, tracker, *passed = fds
+            _warnings_at_fork[0] = _warnings[0]
             try:
                 pid = os.fork()
             except OSError as error:

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from tensordict import LazyStackedTensorDict, TensorDictBase
 
-from torchrl_ext.batch import DONE, MASK, TRAJ_IDS, Key
+from torchrl_ext.batch import DONE, MASK, TRAJ_IDS, Key, is_done
 from torchrl_ext.collectors.output.block import Block, Row, gather, join
 from torchrl_ext.collectors.output.feed import Feed
 from torchrl_ext.collectors.output.recycler import Recycler
@@ -129,7 +129,7 @@ class Formatter:
                     parts = self._open.pop((row.worker, env), [])
                     parts = parts if parts and parts[0].arrays[TRAJ_IDS][0, 0] == ids[start] else []
                     parts.append(Block(block.layout, (), arrays, np.array([stop - start])))
-                    if arrays[DONE][0, -1].any():
+                    if is_done(arrays[DONE][0])[-1]:
                         self._whole.append(join(parts))
                     else:
                         self._open[row.worker, env] = parts

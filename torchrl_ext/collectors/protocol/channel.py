@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from torchrl_ext.collectors.protocol.control import ControlBlock, Offer, Phase
+from torchrl_ext.collectors.protocol.control import ControlBlock, Offer
 from torchrl_ext.collectors.protocol.messages import Example, Failure, Hello, Reply, Sealed, WorkerSpec
 from torchrl_ext.collectors.protocol.record import Layout
 from torchrl_ext.collectors.protocol.ring import Ring
@@ -104,10 +104,6 @@ class WorkerHandle(ABC):
 
     def lost(self, summary: str) -> None:
         self.failure = self.failure or Failure(self.control.phase, summary)
-
-    def is_busy(self) -> bool:
-        """Whether the worker is in a call that only a signal would end soon."""
-        return self.control.phase not in (Phase.IDLE, Phase.CLOSE, Phase.WRITE)
 
     def receive(self) -> None:
         """Deliver the messages that have arrived."""

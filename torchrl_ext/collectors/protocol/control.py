@@ -367,6 +367,11 @@ class ControlBlock:
         return Phase(self._words[_PHASE])
 
     @property
+    def is_busy(self) -> bool:
+        """Whether the worker is in a call that only a signal would end soon."""
+        return self._words[_PHASE] not in (Phase.IDLE, Phase.CLOSE, Phase.WRITE)
+
+    @property
     def last_sign(self) -> int:
         """When the worker last showed that it is alive."""
         return max(self._words[_SINCE], self._words[_BEAT])

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import Any
 
 import numpy as np
 
-from torchrl_ext.batch import DONE, EPISODE_STEP, TRAJ_IDS
+from torchrl_ext.batch import DONE, EPISODE_STEP, TRAJ_IDS, is_done
 from torchrl_ext.collectors.envs.base import Mask
 from torchrl_ext.collectors.protocol.control import ControlBlock
 from torchrl_ext.collectors.protocol.messages import WorkerSpec
@@ -52,8 +51,7 @@ class Episodes:
             self._lengths[moved] += 1
         if b"\1" not in self._done.tobytes():  # several times quicker than any()
             return None
-        flags = self._done.reshape(self._step.size, -1)
-        ended: Any = flags[:, 0].copy() if flags.shape[1] == 1 else flags.any(1)
+        ended = is_done(self._done)
         if active is not None:
             ended &= active
         finished = ended.nonzero()[0].tolist()
