@@ -163,6 +163,8 @@ def run_round(seed, script, seconds):
             before, frames = frames, persistently(collector.stats)["frames"]
             assert frames >= before, "frames went backwards"
         script.collector = None
+        while free and persistently(collector.stats)["frames"] < frames + 10:  # no pause was left on
+            time.sleep(0.001)
         if not free:
             persistently(take)  # what an interrupted call has left
         persistently(collector.shutdown)

@@ -192,6 +192,26 @@ def test_a_traced_policy_gives_the_same_steps_and_follows_changes(nodes, directo
 
 
 @on_cluster
+def test_inside_a_placement_group_the_actors_use_its_resources(nodes, directory):
+    def trial():
+        keywords = {"frames_per_batch": 4, "backend": "ray"}
+        with pytest.raises(ValueError, match="which no bundle has"):
+            MultiSyncCollector(counts(1), remote_configs={"resources": {"head": 1}}, **keywords)
+        with MultiSyncCollector(counts(1), remote_configs={"resources": {"other": 1}}, **keywords) as collector:
+            return tuple(collector.next().shape)
+
+    group = ray.util.placement_group([{"other": ray.cluster_resources()["other"]}])
+    inside = ray.util.scheduling_strategies.PlacementGroupSchedulingStrategy(group)
+    try:
+        assert ray.get(ray.remote(trial).options(num_cpus=0, scheduling_strategy=inside).remote(), timeout=120) == (
+            1,
+            4,
+        )
+    finally:
+        ray.util.remove_placement_group(group)
+
+
+@on_cluster
 def test_placement_weights_tasks_and_a_killed_actor(nodes, directory):
     actor, envs = marker(size=100_000), [partial(Placed, tag) for tag in (1, 2)]
     options = {"frames_per_batch": 14, "track_policy_version": True, "remote_configs": ONE_A_NODE}

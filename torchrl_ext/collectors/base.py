@@ -6,7 +6,7 @@ import math
 import multiprocessing.util
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from functools import partial
 from time import monotonic_ns
@@ -255,14 +255,12 @@ class CollectorBase(WorkerAccess, BaseCollector):
             if follows:
                 run.background.refresh_after_optimizer_steps(partial(_refresh, self._pool, self._publisher))
 
-    @contextmanager
-    def pause(self) -> Iterator[None]:
+    def pause(self) -> AbstractContextManager[None]:
         """Hold a collector that was started: nothing is written inside the block."""
         self._run.check()
         if not self._run.background:
             raise RuntimeError("pause() needs a collector that was started with start()")
-        with self._run.background.pause():
-            yield
+        return self._run.background.pause()
 
     def getattr_rb(self, attr: str) -> Any:
         """An attribute of the replay buffer; `write_count` is summed over shards."""

@@ -97,11 +97,13 @@ def held() -> Iterator[None]:
 
 def let_in() -> None:
     """Run the handlers of the signals that have come. The caller's state must be whole."""
-    if noted and _on_main_thread():
-        number = next(iter(noted))
-        own = noted.pop(number)
+    if not noted or not _on_main_thread():
+        return
+    for number in list(noted)[:1]:
+        own = noted.pop(number, None)  # outside a block, a further signal may have taken it meanwhile
         try:
-            own.handler(number, own.frame)
+            if own:
+                own.handler(number, own.frame)
         finally:
             let_in()
 

@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from enum import Enum, auto
 from typing import Any
 
 from torch.optim.optimizer import register_optimizer_step_post_hook
@@ -23,6 +24,12 @@ _TICK_S = 0.02
 _CREDIT_S = 0.25  # how much work a worker that writes for itself is given at a time
 _MOST_ROWS = 1 << 16
 _MOST_TIME_ON_WEIGHTS = 0.05
+
+
+class State(Enum):
+    RUNNING = auto()
+    PAUSED = auto()
+    ENDED = auto()  # by the budget, an error or a shutdown
 
 
 @dataclass
@@ -55,8 +62,8 @@ class Background:
         self._reset_each_row, self._on_tick = reset_each_row, on_tick
         self.began = time.monotonic_ns()
         self.error: BaseException | None = None  # that ended the run, until it is raised
-        self._ended = False
-        self._pauses = 0  # blocks that callers are in
+        self._state = State.RUNNING
+        self._pauses: set[object] = set()  # one for each block that a caller is in
         self._credits = [(1, 0.0)] * len(self.slots)  # rows granted last, and when
         self._hook: Any = None
         self._writing = ExitStack()
@@ -89,43 +96,48 @@ class Background:
     @contextmanager
     def pause(self) -> Iterator[None]:
         """Nothing is written inside the block. A step or a reset in progress is not waited for."""
-        with ExitStack() as stack:
+        token = object()
+        try:
+            with self.feed.pausing():
+                with self._gate.entered():
+                    self._pauses.add(token)
+                    self._halt(State.PAUSED)
+                    while any(handle.control.is_writing() for handle in self.pool.handles):
+                        self.pool.wait(0.001)
+                yield
+        finally:
+            self._pauses.discard(token)  # if Ctrl-C comes after this, the next tick resumes
             with self._gate.entered():
-                self._pauses += 1
-                stack.callback(self._unpause)
-                stack.enter_context(self.feed.pausing())
-                self._halt(keep_steps=True)
-                while any(handle.control.is_writing() for handle in self.pool.handles):
-                    self.pool.wait(0.001)
-            yield
+                self._end_pause()
 
-    def _unpause(self) -> None:
-        with self._gate.entered():
-            self._pauses -= 1
-            if not self._pauses and not self._ended:
-                self._resume()
+    def _end_pause(self) -> None:
+        if self._state is State.PAUSED and not self._pauses:
+            self._resume()
 
     def _resume(self) -> None:
+        self._state = State.RUNNING
         with self.pool.lock:
             for slot in self.slots:
                 slot.resume()
 
-    def _halt(self, keep_steps: bool) -> None:
+    def _halt(self, state: State) -> None:
+        """Workers that write for themselves may still write the steps that they have, unless paused or failed."""
+        writes = state is State.ENDED and not self._pauses and not self.pool.failed
+        if self._state is not State.ENDED:
+            self._state = state
         with self.pool.lock:
             for slot in self.slots:
                 slot.halt()
-                slot.order(Mode.PAUSED if keep_steps and slot.mode is Mode.DIRECT else slot.mode)
+                slot.order(Mode.PAUSED if slot.mode is Mode.DIRECT and not writes else slot.mode)
                 for handle in slot.handles:
                     handle.wake()
 
-    def stop(self, write_rest: bool) -> None:
+    def stop(self) -> None:
         """Write the unfinished rows too. Workers that write for themselves do so as they close."""
-        write_rest &= not self._pauses
-        self._ended = True
         if self._hook:
             self._hook.remove()
-        self._halt(keep_steps=not write_rest)
-        if write_rest and self._write:
+        self._halt(State.ENDED)
+        if self._write and not self._pauses and not self.pool.failed:
             self._hand_in(self.slots, halt=True)
 
     def close(self, error: BaseException | None) -> None:
@@ -133,23 +145,26 @@ class Background:
         self._writing.__exit__(type(error) if error else None, error, None)
 
     def _run(self) -> None:
-        while not self._ended:
+        while self._state is not State.ENDED:
             with self._gate.entered():
                 try:
                     self.tick()
                 except BaseException as error:
                     if self.pool.backend.interrupted:
                         return
-                    self.error, self._ended, self.pool.failed = error, True, True
+                    self.error, self.pool.failed = error, True
                     logger.error("collection has stopped: %s", error)
-                    self._halt(keep_steps=True)
+                    self._halt(State.ENDED)
                     self.close(error)
 
     def tick(self) -> None:
-        if self._ended or self._pauses:
-            if not self._ended:
-                self.scheduler.poll(_TICK_S)
-            return
+        self._end_pause()
+        if self._state is State.PAUSED:
+            self.scheduler.poll(_TICK_S)
+        elif self._state is State.RUNNING:
+            self._keep_granting()
+
+    def _keep_granting(self) -> None:
         hungry = self._write is None or self.feed.wait_to_write(_TICK_S)
         for slot in sorted(self.slots, key=lambda slot: self._credits[slot.index][1]):  # longest waiting first
             if hungry and _is_finished(slot):
@@ -159,8 +174,7 @@ class Background:
                 self._grant(slot)
         self._on_tick()
         if self._budget.total <= 0 and not any(slot.filling and not slot.stalled(True) for slot in self.slots):
-            self._ended = True
-            self._halt(keep_steps=False)
+            self._halt(State.ENDED)
             self.close(None)
         else:
             self.scheduler.poll(_TICK_S if hungry else 1e-4)

@@ -67,4 +67,4 @@ class Run:
                 ends.callback(self.background.close, None)
             ends.callback(pool.stop, timeout)
             if self.background:
-                self.background.stop(write_rest=not pool.failed)
+                self.background.stop()
