@@ -50,9 +50,17 @@ def ctrl_c():
     raise KeyboardInterrupt
 
 
-def assert_unlocked(replay, other_thread):
+def is_locked(replay):
     with open(replay.path / "turn.lock") as mutex:
-        fcntl.flock(mutex, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        try:
+            fcntl.flock(mutex, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return True
+        return False
+
+
+def assert_unlocked(replay, other_thread):
+    assert not is_locked(replay)
     assert other_thread.submit(faults, replay).result(60) == []
 
 
@@ -130,6 +138,8 @@ def test_a_signal_handler_can_copy_the_replay_in_the_middle_of_a_write():
     replay, copy, refusals = filled(), SequenceReplayBuffer(60, **OPTIONS), []
 
     def handler():
+        held = is_locked(replay)
+        assert replay.storage._export(lambda *_: is_locked(replay)) and is_locked(replay) >= held
         saved.append((len(replay), replay.state_dict()))
         try:
             with replay.pausing():
@@ -142,6 +152,7 @@ def test_a_signal_handler_can_copy_the_replay_in_the_middle_of_a_write():
         chunk = stream(0, start, 7, 23)
         if not at_line(line, handler, lambda: replay.extend(chunk)):  # noqa: B023
             break
+        assert not is_locked(replay)
         copy.load_state_dict(saved[0][1])
         assert len(copy) == saved[0][0] >= 30 and copy.write_count in (start, start + 7)
         assert faults(copy) == faults(replay) == []

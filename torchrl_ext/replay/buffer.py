@@ -291,13 +291,14 @@ class SequenceReplayBuffer(TensorDictReplayBuffer):
     def _drop_prefetched(self) -> None:
         prefetcher, self.storage.local.prefetcher = self.storage.local.prefetcher, None
         if prefetcher is not None:
+            self.storage.directory.refuse_nesting()  # its thread may be waiting for the lock
             prefetcher.close()
 
     def shutdown(self, timeout: float | None = None) -> None:
         """Stop sampling through this handle, so that writers no longer wait for it. The files stay."""
         super().shutdown(timeout)
-        self._drop_prefetched()
         self._throttle.withdraw()
+        self._drop_prefetched()
 
     def empty(self, empty_write_count: bool = True) -> None:
         self._drop_prefetched()

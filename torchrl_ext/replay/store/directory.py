@@ -64,7 +64,7 @@ def locked(method: Method, nests: bool = False) -> Method:
     def run(owner: Any, *args: Any) -> Any:
         directory = owner.directory
         if nests and directory.is_locked_here():
-            return method(owner, *args)
+            return directory.run_nested(method, owner, *args)
         directory.refuse_nesting()
         try:
             directory.acquire()
@@ -91,6 +91,7 @@ class Directory:
     def __init__(self, path: str | os.PathLike[str], identity: str | None = None) -> None:
         self.path = Path(path).expanduser().resolve()
         self._thread_lock: Any = threading.RLock()  # never taken twice, but it knows its owner
+        self._leaving = False  # the thread lock's owner no longer needs the file's lock
         self._files: dict[str, FileIO] = {}  # the lock files that this handle has open, by name
         self._root: list[int] = []  # the directory's descriptor, which finds them also after a renaming
         try:
@@ -158,13 +159,24 @@ class Directory:
         if self._files[_MUTEX].closed:
             raise FileNotFoundError(f"The replay in {self.path} was removed before this process was forked, or closed")
         self._thread_lock.acquire()
+        self._leaving = False
         fcntl.flock(self._files[_MUTEX], fcntl.LOCK_EX)
 
     def release(self) -> None:
         """Give up as much of the lock as this thread holds."""
         if self.is_locked_here():
+            self._leaving = True
             fcntl.flock(self._files[_MUTEX], fcntl.LOCK_UN)
             self._thread_lock.release()
+
+    def run_nested(self, function: Callable[..., Any], *args: Any) -> Any:
+        """For a signal handler. The call that it interrupted may be waiting for the file's lock, or have freed it."""
+        try:
+            fcntl.flock(self._files[_MUTEX], fcntl.LOCK_EX)
+            return function(*args)
+        finally:
+            if self._leaving:
+                fcntl.flock(self._files[_MUTEX], fcntl.LOCK_UN)
 
     def open_lock(self, name: str, create: bool = True) -> FileIO:
         return _open_lock(name, self._root[0], create)
