@@ -22,7 +22,7 @@ from torchrl_ext.batch import to_numpy
 from torchrl_ext.collectors.backends.ray_actor import Actor, Report
 from torchrl_ext.collectors.protocol.channel import Backend, WorkerHandle
 from torchrl_ext.collectors.protocol.control import Phase
-from torchrl_ext.collectors.protocol.messages import WorkerSpec
+from torchrl_ext.collectors.protocol.messages import Failure, WorkerSpec
 from torchrl_ext.collectors.protocol.weights import Weights
 
 _SETTLE_S = 0.1  # the longest that a preempted batch waits for the steps still on their way
@@ -123,7 +123,7 @@ class RayHandle(WorkerHandle):
         self._offer, self._weights_from = self.control.offered, 0  # the latest sent, and the first message with it
         self._reported = self._pinged_at = monotonic_ns()
         self._offset: int | None = None  # from the actor's clock to this one
-        options = {"scheduling_strategy": _placement(), **backend.options[spec.worker], **_OUR_OPTIONS}
+        options = {**_placement(), **backend.options[spec.worker], **_OUR_OPTIONS}
         self.actor = backend.actor_class.options(**options).remote(cloudpickle.dumps(spec))
         self.reports = self.actor.reports.remote(self._tick)
 
@@ -138,6 +138,12 @@ class RayHandle(WorkerHandle):
 
     def frozen_since(self) -> int | None:
         return self._reported if self.silence > _OVERDUE_S else None
+
+    def lost(self, summary: str) -> None:
+        """An env call that holds the GIL keeps the news that it has begun from getting out."""
+        if self.frozen_since() and self.control.has_row and self.control.phase in (Phase.IDLE, Phase.POLICY):
+            self.failure = self.failure or Failure(Phase.STEP, summary)
+        super().lost(summary)
 
     def watch(self) -> None:
         """Silence means no change, unless an env holds the GIL or the network is down. A ping tells which."""
@@ -212,10 +218,12 @@ def _unfinished(handles: Sequence[RayHandle], timeout: float) -> list[RayHandle]
     return [ends[end] for end in ray.wait(list(ends), num_returns=len(ends), timeout=timeout)[1]]
 
 
-def _placement() -> Any:
+def _placement() -> dict[str, Any]:
     """Inside a placement group, such as a Ray Tune trial's, the resources that are free are the group's."""
     group = ray.util.get_current_placement_group()
-    return PlacementGroupSchedulingStrategy(group) if group else "SPREAD"
+    if group is None:
+        return {"scheduling_strategy": "SPREAD"}
+    return {"scheduling_strategy": PlacementGroupSchedulingStrategy(group), "num_cpus": 0}
 
 
 def _connection() -> tuple[str, str] | None:
@@ -228,8 +236,10 @@ def _connection() -> tuple[str, str] | None:
 def _check_options(options: Sequence[Mapping[str, Any]], copies: int) -> None:
     """Ray would leave an actor that it cannot place waiting forever."""
     group = ray.util.get_current_placement_group()
+    own_share: Counter[str] = Counter()  # what this task or actor has of its group
     if group and not any("scheduling_strategy" in own for own in options if isinstance(own, Mapping)):
         place, whole, nodes = "bundle", "placement group", [Counter[str](own) for own in group.bundle_specs]
+        own_share.update(ray.get_runtime_context().get_assigned_resources())
     else:
         place, whole, nodes = "node", "cluster", [Counter(node["Resources"]) for node in ray.nodes() if node["Alive"]]
     needed: Counter[str] = Counter()
@@ -244,5 +254,5 @@ def _check_options(options: Sequence[Mapping[str, Any]], copies: int) -> None:
             raise ValueError(f"remote_configs asks for {wanted} for worker {worker}, which no {place} has")
         needed.update(wanted)
     for name, amount in needed.items():
-        if amount * copies > (total := sum(node[name] for node in nodes)) + 1e-6:
+        if amount * copies > (total := sum(node[name] for node in nodes) - own_share[name]) + 1e-6:
             raise ValueError(f"remote_configs asks for {amount * copies:g} {name} in all; the {whole} has {total:g}")
