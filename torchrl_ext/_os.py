@@ -88,11 +88,21 @@ def advice(error: BaseException) -> str:
     return ""
 
 
+def explained(error: BaseException) -> BaseException:
+    """The error, or one like it that says which limit to raise."""
+    text = "" if "ulimit" in str(error) else advice(error)
+    if not text:
+        return error
+    better = (
+        OSError(error.errno, f"{error.strerror}{text}") if isinstance(error, OSError) else MemoryError(f"{error}{text}")
+    )
+    better.__cause__ = error
+    return better
+
+
 @contextmanager
 def explaining_limits() -> Iterator[None]:
     try:
         yield
-    except OSError as error:
-        if (text := advice(error)) and "ulimit" not in str(error):
-            raise OSError(error.errno, f"{error.strerror}{text}") from error
-        raise
+    except (OSError, MemoryError) as error:
+        raise explained(error)  # noqa: B904

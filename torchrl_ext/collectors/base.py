@@ -67,11 +67,11 @@ class CollectorBase(WorkerAccess, BaseCollector):
         self._times: deque[tuple[int, int]] = deque(maxlen=256)  # when the latest batches began and ended
         with explaining_limits():
             self._pool = WorkerPool(make_backend(given, plan), plan.settings, restart=given.on_failure == "restart")
-        self._run = Run(self._pool)
+        self._run = Run(self._pool, raises_causes=self._kind.in_place)
         # Runs at exit before multiprocessing waits for its children, and when the collector is dropped.
         self._finalizer = multiprocessing.util.Finalize(self, self._run.stop, exitpriority=10)
         try:
-            with self._calling():
+            with self._run.call():
                 self._start()
         except BaseException:
             self._run.stop()
@@ -126,7 +126,7 @@ class CollectorBase(WorkerAccess, BaseCollector):
         if name in _FREE_TO_SET or name not in vars(self).get("_values", ()):
             super().__setattr__(name, value)
         elif value is not self._values[name]:
-            with self._calling():
+            with self._run.call():
                 self._change(name, value)
             self._values[name] = value
 
@@ -170,7 +170,7 @@ class CollectorBase(WorkerAccess, BaseCollector):
         while not self._ready:
             if not self._unmade and self.total_frames < math.inf and self._frames >= self.total_frames:
                 return False
-            with self._calling():
+            with self._run.call():
                 if self._run.background:
                     raise RuntimeError("after start(), the collector writes to its replay buffer and yields nothing")
                 if self._collecting:
@@ -186,7 +186,8 @@ class CollectorBase(WorkerAccess, BaseCollector):
         if not self._unmade:
             began, scheduler, feed = monotonic_ns(), self._scheduler, self._plan.feed
             if self.update_at_each_batch and self._sends_weights:
-                _refresh(self._pool, self._publisher)
+                with self._pool.lock:
+                    self._publisher.refresh()
             if not scheduler.has_begun_batch:
                 scheduler.begin_batch(self._random_frames_left() > 0, self.reset_at_each_iter)
             rows = scheduler.finish_batch()
@@ -228,7 +229,7 @@ class CollectorBase(WorkerAccess, BaseCollector):
     def start(self) -> None:
         """Collect into `replay_buffer` in the background, until `total_frames` or shutdown."""
         plan, run = self._plan, self._run
-        with self._calling():
+        with self._run.call():
             if not plan.feed:
                 raise RuntimeError("start() needs a replay_buffer to write to")
             if self.backend == "inline" and not self._kind.in_place:
@@ -334,13 +335,8 @@ class CollectorBase(WorkerAccess, BaseCollector):
         return self._pool.closed
 
     @contextmanager
-    def _calling(self) -> Iterator[None]:
-        with self._run.call():
-            yield
-
-    @contextmanager
     def _using_pool(self) -> Iterator[None]:
-        with self._calling():
+        with self._run.call():
             with self._using_weights():
                 self._publisher.catch_up()
             yield

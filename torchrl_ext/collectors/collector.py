@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any, cast
@@ -21,7 +19,6 @@ from torchrl_ext.collectors.config import Kind
 from torchrl_ext.collectors.envs.choose import is_env
 from torchrl_ext.collectors.keywords import shows_keywords
 from torchrl_ext.collectors.policies.base import device_of
-from torchrl_ext.collectors.protocol.messages import WorkerError
 from torchrl_ext.collectors.worker.requests import RequestHandler
 
 
@@ -139,17 +136,6 @@ class Collector(CollectorBase):
         """Stop collecting, and close the env unless `close_env` is False."""
         self._handler.closes_envs = close_env
         super().shutdown(timeout, True, raise_on_error)
-
-    @contextmanager
-    def _calling(self) -> Iterator[None]:
-        try:
-            with super()._calling():
-                yield
-        except WorkerError as error:
-            original = error.__cause__ or error
-        else:
-            return
-        raise original
 
 
 def _with_transforms(source: Any, policy: Any, **kwargs: Any) -> Any:

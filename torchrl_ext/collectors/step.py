@@ -147,7 +147,7 @@ class Step:
 
     def carry(self, at: Any = ...) -> None:
         """Make the next observation the current one."""
-        self._now[at] = self._next[at]
+        self._now[at] = self._next if at is ... else self._next[at]
         for key in self._carried_objects:
             self.arrays[key][at] = self.arrays[("next", *key)][at]
 

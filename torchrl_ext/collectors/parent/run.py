@@ -6,17 +6,19 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from torchrl_ext._os import explaining_limits
+from torchrl_ext._os import explained
 from torchrl_ext.collectors import signals
 from torchrl_ext.collectors.parent.background import Background
 from torchrl_ext.collectors.parent.gate import Gate
 from torchrl_ext.collectors.parent.pool import WorkerPool
+from torchrl_ext.collectors.protocol.messages import WorkerError
 
 
 class Run:
     """It does not refer to the collector, so dropping that can end it."""
 
-    def __init__(self, pool: WorkerPool) -> None:
+    def __init__(self, pool: WorkerPool, raises_causes: bool) -> None:
+        self.raises_causes = raises_causes  # in place of the `WorkerError`s around them
         self.pool, self.gate = pool, Gate()
         self.background: Background | None = None
         self.bar: Any = None
@@ -28,12 +30,15 @@ class Run:
         with self.gate.entered():
             self.check()
             try:
-                with explaining_limits():
-                    yield
-            except Exception:
+                yield
+                return
+            except Exception as error:
+                raised = explained(error)
                 if self.pool.failed:
                     self.stop()
-                raise
+                if self.raises_causes and isinstance(error, WorkerError):
+                    raised = error.__cause__ or error
+            raise raised
 
     def check(self) -> None:
         self.raise_background_error()

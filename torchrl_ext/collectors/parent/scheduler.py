@@ -53,7 +53,7 @@ class Scheduler:
     def __init__(self, pool: WorkerPool, rule: BatchRule) -> None:
         self.pool, self.slots, self.rule = pool, pool.slots, rule
         self.length = max(slot.hello.length for slot in self.slots)  # of a batch, in steps
-        self._record_bytes = [0] * len(self.slots)  # as last checked
+        self._layouts_checked = -1
         self._check_memory()
 
     def begin(self, slot: RowSlot, random: bool, reset: bool, rows: int = 1) -> None:
@@ -66,7 +66,8 @@ class Scheduler:
     def poll(self, timeout: float | None) -> None:
         """Wait for news, and pass the rows on that workers have handed over."""
         self.pool.wait(timeout)
-        self._check_memory()
+        if len(self.pool.backend.layouts) != self._layouts_checked:
+            self._check_memory()
         with self.pool.lock:
             for slot in self.slots:
                 slot.update()
@@ -107,12 +108,10 @@ class Scheduler:
 
     def _check_memory(self) -> None:
         """First for the envs' keys alone, and again when the policy's are known."""
-        layouts = [slot.active.ring.layout if slot.active and slot.active.ring else None for slot in self.slots]
-        sizes = [(own or slot.hello.env_layout).record_bytes for own, slot in zip(layouts, self.slots)]
-        if all(size <= checked for size, checked in zip(sizes, self._record_bytes)):
-            return
-        self._record_bytes = list(map(max, sizes, self._record_bytes))
-        rows = [size * slot.envs * slot.hello.length for size, slot in zip(self._record_bytes, self.slots)]
+        self._layouts_checked, rows = len(self.pool.backend.layouts), []
+        for slot in self.slots:
+            layout = next((handle.ring.layout for handle in slot.handles if handle.ring), slot.hello.env_layout)
+            rows.append(layout.record_bytes * slot.envs * slot.hello.length)
         needed = sum(size * (1 + len(slot.handles)) for size, slot in zip(rows, self.slots))
         if needed > (memory := memory_bytes()):
             self.pool.failed = True

@@ -115,6 +115,7 @@ _STATUS_END = _DESCRIPTION + 256
 _LIMIT, _PRODUCED, _SAVED = (MAX_COUNTERS * n for n in (1, 2, 3))
 CONTROL_BYTES = 8 * 4 * MAX_COUNTERS
 
+_PHASES, _MODES = tuple(Phase), tuple(Mode)  # indexing these is five times as fast as calling the enums
 _STEPPING = frozenset({Phase.POLICY, Phase.STEP})
 _IS_TIME = np.zeros(_STATUS_END, np.int64)
 _IS_TIME[[_SINCE, _BEAT]] = _IS_TIME[_SPANS:_DESCRIPTION].reshape(-1, 3)[:, 1:] = 1
@@ -249,7 +250,7 @@ class ControlBlock:
             grants=words[_GRANTS],
             random=bool(words[_RANDOM]),
             notify_at=words[_NOTIFY_AT],
-            mode=Mode(words[_MODE]),
+            mode=_MODES[words[_MODE]],
             may_reset=bool(words[_MAY_RESET]),
             requests=words[_REQUESTS_SENT],
             abandons=words[_ABANDONS],
@@ -364,7 +365,7 @@ class ControlBlock:
 
     @property
     def phase(self) -> Phase:
-        return Phase(self._words[_PHASE])
+        return _PHASES[self._words[_PHASE]]
 
     @property
     def is_busy(self) -> bool:

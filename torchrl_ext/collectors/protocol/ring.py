@@ -21,6 +21,7 @@ from torchrl_ext.collectors.protocol.control import CONTROL_BYTES, ControlBlock
 from torchrl_ext.collectors.protocol.record import Layout
 
 MAX_NOTE_BYTES = 1 << 26
+_ALL = slice(None)
 
 
 class Ring:
@@ -41,10 +42,10 @@ class Ring:
         private = {field.key for field in layout.fields if field.private}
         self.views = {key: view for key, view in layout.views(self.records).items() if key not in private}
 
-    def store(self, records: np.ndarray, arrays: Arrays, count: Any, envs: Any = slice(None)) -> None:
+    def store(self, records: np.ndarray, arrays: Arrays, count: Any, envs: Any = _ALL) -> None:
         """Write the step of the chosen envs as their step number `count`."""
         slots = count % self.capacity
-        self.records[envs, slots] = records[envs]
+        self.records[envs, slots] = records if envs is _ALL else records[envs]
         if self.layout.objects:
             values = [arrays[f.key].reshape(self.envs, *f.shape) for f in self.layout.objects]
             for env, slot in np.broadcast(np.arange(self.envs)[envs], slots):
