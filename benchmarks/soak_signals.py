@@ -72,7 +72,7 @@ class Script:
 
     def interrupt(self, *_):
         modules = {frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(None)}
-        if any(name.startswith("torchrl_ext.") for name in modules - {"torchrl_ext.collectors.signals"}):
+        if any(name.startswith("torchrl_ext.") for name in modules - {"torchrl_ext._signals"}):
             self.handled["interrupts"] += 1
             raise KeyboardInterrupt
 

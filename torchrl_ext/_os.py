@@ -7,6 +7,7 @@ import errno
 import mmap
 import os
 import resource
+import socket
 import sys
 import tempfile
 from collections.abc import Iterator
@@ -16,6 +17,7 @@ from threading import Lock
 
 LINUX = sys.platform == "linux"
 FORKS_AFTER_IMPORTS = LINUX  # macOS's system libraries, which torch loads, do not survive a fork
+NO_SIGPIPE = getattr(socket, "MSG_NOSIGNAL", 0)  # a flag for `send`, in case the program has made SIGPIPE fatal
 
 _LIMITS = {
     errno.EMFILE: (resource.RLIMIT_NOFILE, "open files", "-n"),

@@ -97,6 +97,12 @@ def count_sample(buffer: ReplayBuffer, windows: int) -> None:
     buffer._sampled_item_count_value += windows
 
 
+def holds_lock_of(buffer: Any) -> bool:
+    """Whether this thread is inside one of a stock buffer's methods, as a signal handler can be."""
+    lock: Any = vars(buffer).get("_replay_lock")
+    return lock is not None and lock._is_owned()
+
+
 def drop_prefetched(buffer: ReplayBuffer) -> None:
     """Forget the samples that a stock buffer has drawn ahead, which `empty` keeps."""
     with buffer._futures_lock:

@@ -6,10 +6,8 @@ import os
 import signal
 import subprocess
 import sys
-import textwrap
 import threading
 from functools import partial
-from pathlib import Path
 
 import psutil
 import pytest
@@ -18,45 +16,10 @@ import torch
 from tensordict.nn import TensorDictModule
 
 from tests.collectors import world
+from tests.collectors.parents import ROOT, script, when_reached
 from tests.collectors.world import Count, counts, policy, take, until
 from torchrl_ext import Collector, MultiSyncCollector, SequenceReplayBuffer, WorkerError, _os
-from torchrl_ext.collectors import signals
-
-ROOT = Path(__file__).parents[2]
-HEAD = """
-import multiprocessing, os, resource, signal, sys, time
-import psutil, torch
-from tests.collectors.world import *
-from torchrl_ext import *
-
-def main():
-"""
-
-
-def script(body, directory, **environment):
-    """Run `body` in a session of its own, so that it can signal its group and change its limits."""
-    path = directory / "script.py"
-    path.write_text(f"{HEAD}{textwrap.indent(textwrap.dedent(body), '    ')}\nif __name__ == '__main__':\n    main()\n")
-    environment = {**os.environ, "PYTHONPATH": str(ROOT), **environment}
-    result = subprocess.run(
-        [sys.executable, path], capture_output=True, text=True, env=environment, start_new_session=True
-    )
-    assert result.returncode == 0, result.stderr[-3000:]
-
-
-@pytest.fixture
-def handle():
-    """Installs signal handlers for one test."""
-    earlier = {}
-    yield lambda number, handler: earlier.setdefault(number, signal.signal(number, handler))
-    for number, handler in earlier.items():
-        signal.signal(number, handler)
-
-
-def when_reached(gate, action):
-    thread = threading.Thread(target=lambda: (until(Path(f"{gate}.reached").exists), action()))
-    thread.start()
-    return thread
+from torchrl_ext import _signals as signals
 
 
 def test_signals_at_random_moments():
@@ -128,8 +91,9 @@ def collect_once():
 
 def test_a_forked_daemon_makes_its_own_collector_and_leaves_its_parents_alone():
     def child():
-        with pytest.raises(RuntimeError, match="only in the process that made it"):
-            collector.next()
+        for call in (collector.next, collector.stats, collector.update_policy_weights_):
+            with pytest.raises(RuntimeError, match="only in the process that made it"):
+                call()
         collector.shutdown()
         collect_once()
 

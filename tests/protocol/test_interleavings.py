@@ -113,7 +113,8 @@ def test_nothing_is_written_in_a_pause_and_nothing_is_lost_by_one(kind, seed, mo
             c.start()
             frames = 0
             while frames < 100:
-                c._run.background.tick()
+                with c._run.gate.entered():
+                    c._run.background.tick()
                 turns.let_others_run(turns.rng.randrange(20))
                 with c.pause():
                     before = len(WRITTEN)

@@ -27,6 +27,8 @@ def at_line(number, handler, action):
         file = frame.f_code.co_filename
         if "site-packages" in file and "torchrl_ext" not in file:
             return None
+        if file.endswith(("_signals.py", "contextlib.py")):  # real signals wait there; these are those that do not
+            return None
         caller = frame.f_back
         place = (frame.f_code, frame.f_lineno, event, caller.f_code, caller.f_lineno)
         if event in ("call", "line") and place not in seen:

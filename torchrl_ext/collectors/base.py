@@ -17,11 +17,11 @@ from tensordict import TensorDictBase
 from torchrl.collectors import BaseCollector
 from tqdm.auto import tqdm
 
+from torchrl_ext import _signals as signals
 from torchrl_ext._os import explaining_limits
 from torchrl_ext._private import expose_weight_sync_schemes
 from torchrl_ext.checks import whole
 from torchrl_ext.collectors import arguments as check
-from torchrl_ext.collectors import signals
 from torchrl_ext.collectors.access import WorkerAccess
 from torchrl_ext.collectors.config import Kind, make_backend, make_plan, require_extra
 from torchrl_ext.collectors.keywords import NAMES, Keywords, shows_keywords
@@ -69,7 +69,7 @@ class CollectorBase(WorkerAccess, BaseCollector):
             self._pool = WorkerPool(make_backend(given, plan), plan.settings, restart=given.on_failure == "restart")
         self._run = Run(self._pool, raises_causes=self._kind.in_place)
         # Runs at exit before multiprocessing waits for its children, and when the collector is dropped.
-        self._finalizer = multiprocessing.util.Finalize(self, self._run.stop, exitpriority=10)
+        self._finalizer = multiprocessing.util.Finalize(self, self._run.abandon, exitpriority=10)
         try:
             with self._run.call():
                 self._start()
@@ -276,6 +276,7 @@ class CollectorBase(WorkerAccess, BaseCollector):
     def stats(self, workers: Literal["aggregate", "per_worker", "both"] = "both") -> dict[str, Any]:
         """Totals, and per worker (as "worker_0/frames") frames, bubbles, seconds by phase and episodes' returns."""
         check.one_of("workers", workers, ("aggregate", "per_worker", "both"))
+        self._run.gate.check_process()
         self._run.raise_background_error()
         with signals.held(), self._pool.lock:
             reports = [slot.tally.report(slot.handles, slot.delivered()) for slot in self._pool.slots]

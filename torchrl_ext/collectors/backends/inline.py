@@ -9,25 +9,29 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+import cloudpickle
 import numpy as np
 import torch
 
-from torchrl_ext.collectors import signals
+from torchrl_ext import _signals as signals
 from torchrl_ext.collectors.protocol.channel import Backend, ParentChannel, WorkerHandle
 from torchrl_ext.collectors.protocol.control import Phase
-from torchrl_ext.collectors.protocol.messages import WorkerSpec
+from torchrl_ext.collectors.protocol.messages import Reply, WorkerSpec
 from torchrl_ext.collectors.worker.loop import Worker, describe
 
 _LONGEST_NAP_S = 0.002
+_INSIDE = "the collector cannot do this inside its own env, policy or hook, or in a signal handler that interrupts one"
 
 
 class InlineBackend(Backend):
+    running = False  # a worker is having its turn
+
     def start(self, spec: WorkerSpec) -> WorkerHandle:
         return InlineHandle(spec, self)
 
     def wait(self, handles: Sequence[InlineHandle], timeout: float) -> None:
-        if any(handle.running for handle in handles):
-            raise RuntimeError("the collector cannot be asked anything from inside its own env, policy or hook")
+        if self.running:
+            raise RuntimeError(_INSIDE)
         awake = [handle for handle in handles if handle.awake and not handle.failure]
         for handle in awake:
             handle.run()
@@ -44,12 +48,21 @@ class InlineHandle(WorkerHandle):
     def __init__(self, spec: WorkerSpec, backend: InlineBackend) -> None:
         super().__init__(spec, backend.layouts)
         self.backend, self.requests = backend, deque[bytes]()
-        self.awake, self.running = True, False
+        self.awake = True
         self._generators, self.has_own_generators = _generators(), not spec.settings.in_place
         self.worker = Worker(spec, _Channel(self))
 
     def wake(self) -> None:
         self.awake = True
+
+    def request(self, pickled: bytes) -> int:
+        if not self.backend.running:
+            return super().request(pickled)
+        request = cloudpickle.loads(pickled)
+        if request.method != "state_dict":  # which only reads
+            raise RuntimeError(_INSIDE)
+        self.answers[-1] = Reply(cloudpickle.dumps(self.worker.handler.state_dict(*request.args)))
+        return -1
 
     def post(self, pickled: bytes) -> None:
         self.requests.append(pickled)
@@ -57,7 +70,7 @@ class InlineHandle(WorkerHandle):
     def run(self) -> None:
         """Work until there is nothing to do; where rows can be cut short, for one step, to be fair."""
         worker, backend, fair = self.worker, self.backend, self.spec.settings.rows_may_be_short
-        self.running = True
+        backend.running = True
         try:
             with self._own_state(), worker.modes(), signals.users_code():
                 if not self.hello:
@@ -73,7 +86,7 @@ class InlineHandle(WorkerHandle):
             worker.abandon_episodes()
             raise
         finally:
-            self.running = False
+            backend.running = False
             self.control.enter(Phase.IDLE)
 
     @contextmanager

@@ -30,6 +30,7 @@ from torchrl_ext._os import FORKS_AFTER_IMPORTS, shared_file
 from torchrl_ext.collectors.backends import server
 from torchrl_ext.collectors.backends.server import FDS_AT_ONCE, NUMBER
 
+_ENDED = "the process that starts workers has ended; its error is above"
 _PRELOADED = [f"torchrl_ext.collectors.{name}" for name in ("backends.process", "tracing.trace", "envs.direct")]
 
 
@@ -41,13 +42,21 @@ class _Server:
         self._process: subprocess.Popen[bytes] | None = None
         self._socket: socket.socket | None = None
 
-    def fork(self, fds: Sequence[int]) -> None:
+    def ready(self) -> socket.socket:
+        """A new server takes seconds over its imports, and then sends a byte that is never taken."""
         with self._lock:
             if not self._socket or not self._process or self._process.poll() is not None:
                 self._socket = self._start()
-            self._socket.sendall(NUMBER.pack(len(fds)))
+            if not self._socket.recv(1, socket.MSG_PEEK):
+                raise RuntimeError(_ENDED)
+            return self._socket
+
+    def fork(self, fds: Sequence[int]) -> None:
+        with self._lock:
+            connection = self.ready()
+            connection.sendall(NUMBER.pack(len(fds)))
             for start in range(0, len(fds), FDS_AT_ONCE):
-                socket.send_fds(self._socket, [b"\0"], fds[start : start + FDS_AT_ONCE])
+                socket.send_fds(connection, [b"\0"], fds[start : start + FDS_AT_ONCE])
 
     def _start(self) -> socket.socket:
         ours, theirs = socket.socketpair()
@@ -71,6 +80,7 @@ class _Server:
 
 
 _server = _Server()
+wait_for_server = _server.ready
 
 
 class _Inherited:
@@ -99,7 +109,7 @@ class Child:
             self._pack(process, parcel)
             _server.fork([report, parcel.fileno(), resource_tracker.getfd() or -1, *self._fds])
         if not (answer := os.read(self.sentinel, NUMBER.size)):
-            raise RuntimeError("the process that starts workers has ended; its error is above")
+            raise RuntimeError(_ENDED)
         (self.pid,) = NUMBER.unpack(answer)
         if self.pid < 0:
             raise OSError(-self.pid, os.strerror(-self.pid))

@@ -17,9 +17,10 @@ from typing import Any
 
 import cloudpickle
 
+from torchrl_ext._os import NO_SIGPIPE
 from torchrl_ext._private import is_shared_storage, sharing_reducer
 from torchrl_ext.collectors.backends import server
-from torchrl_ext.collectors.backends.launch import WorkerProcess
+from torchrl_ext.collectors.backends.launch import WorkerProcess, wait_for_server
 from torchrl_ext.collectors.backends.server import NUMBER
 from torchrl_ext.collectors.protocol.channel import Backend, ParentChannel, WorkerHandle
 from torchrl_ext.collectors.protocol.control import ControlBlock, Phase
@@ -29,6 +30,7 @@ from torchrl_ext.collectors.protocol.weights import WeightStore
 from torchrl_ext.collectors.worker.loop import serve
 
 _BUSY_GRACE_S = 0.2  # before a step or reset in progress is interrupted at shutdown
+_LONGEST_DEATH_S = 10.0  # a killed process can stay in the kernel, in a hung driver or network mount
 _MAX_REQUEST_BYTES = 1 << 30
 _READ_BYTES = 1 << 18
 _NO_GUARD = (
@@ -39,6 +41,7 @@ _NO_GUARD = (
 
 class ProcessBackend(Backend):
     def __init__(self) -> None:
+        wait_for_server()  # here, where Ctrl-C is not held back
         super().__init__()
         self._woken, self.wake_parent = _wake_up_pipe()
 
@@ -91,11 +94,11 @@ class ProcessHandle(WorkerHandle):
         super().__init__(spec, backend.layouts)
         self._inbox, self._outbox = bytearray(), bytearray()
         self._woken_at = 0  # the earliest wake-up to which there has been no sign of life
-        woken, self._wake_worker = _wake_up_pipe()
+        self._woken, self._wake_worker = _wake_up_pipe()  # with both ends open here, no write can raise SIGPIPE
         self._socket, far_end = socket.socketpair()
         self._socket.setblocking(False)
-        with woken, far_end:
-            fds = [own.fileno() for own in (far_end, woken, backend.wake_parent)]
+        with far_end:
+            fds = [own.fileno() for own in (far_end, self._woken, backend.wake_parent)]
             passed = map(_Passed, (*fds, self.control.fd, backend.weight_store.fd))
             self.process = WorkerProcess(target=_main, args=(_Parcel(spec), *passed), name=f"worker {spec.worker}")
             self.process.start()
@@ -126,7 +129,9 @@ class ProcessHandle(WorkerHandle):
         alive = self.process.is_alive()  # first, so that its last words are read
         with suppress(BlockingIOError, ConnectionError):
             while self._outbox:
-                del self._outbox[: self._socket.send(self._outbox)]
+                del self._outbox[: self._socket.send(self._outbox, NO_SIGPIPE)]
+                if self._outbox:
+                    self.posted_at = time.monotonic_ns()
         with suppress(BlockingIOError, ConnectionError):
             while data := self._socket.recv(_READ_BYTES):
                 self._inbox += data
@@ -147,12 +152,14 @@ class ProcessHandle(WorkerHandle):
             return
         if self.process.exitcode != 0:
             server.kill(self.process.child.pid)
-        self.process.join()
+        self.process.join(_LONGEST_DEATH_S)
         with suppress(Exception):
             self.receive()  # its ring may not have been announced yet
-        self.process.close()
+        if not self.process.is_alive():
+            self.process.close()
         self._socket.close()
         self._wake_worker.close()
+        self._woken.close()
 
 
 def _wake_up_pipe() -> tuple[io.FileIO, io.FileIO]:
@@ -233,9 +240,10 @@ def _main(spec: bytes, *fds: int) -> None:
 
 def _on_signal(control: ControlBlock, worker_pid: int, number: int, _: Any) -> None:
     """Leave through `finally`, which closes the envs. What is sent to the whole job is the script's to act on."""
-    if os.getpid() != worker_pid:  # a process that an env has forked
-        signal.signal(number, signal.SIG_DFL)
-        signal.raise_signal(number)
+    if os.getpid() != worker_pid:  # a process that an env has forked, and may well end with a signal
+        if control.closing or not server.take_warning():
+            signal.signal(number, signal.SIG_DFL)
+            signal.raise_signal(number)
         return
     ends = control.is_busy if control.closing else not server.was_warned_too()
     if ends:

@@ -30,14 +30,25 @@ WARNINGS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal
 
 inherited: list[int] = []  # in a child, the descriptors that were passed for it
 _warnings = memoryview(mmap.mmap(-1, 8)).cast("q")  # how many this process has had, for its children to see
-_warnings_at_fork = [0]
+_warnings_known = [0]  # those before the latest fork, and those taken since
 
 
-def was_warned_too() -> bool:
+def was_warned_too(patience: float = 0.5) -> bool:
     """In a child that got a signal: whether the whole job is being signalled, process by process, as Slurm does."""
-    if _warnings[0] == _warnings_at_fork[0]:
-        time.sleep(0.5)
-    return _warnings[0] != _warnings_at_fork[0]
+    if _warnings[0] == _warnings_known[0]:
+        time.sleep(patience)
+    return _warnings[0] != _warnings_known[0]
+
+
+def take_warning() -> bool:
+    """The same, but each signal to the job explains only one to this process."""
+    warned = was_warned_too(0.1)
+    _warnings_known[0] += warned
+    return warned
+
+
+def _skip_warnings() -> None:
+    _warnings_known[0] = _warnings[0]
 
 
 def _note_warning(*_: Any) -> None:
@@ -73,6 +84,9 @@ def _reap(reports: dict[int, int]) -> None:
             _report(reports[pid], status)
             if os.WIFEXITED(status) or os.WIFSIGNALED(status):
                 os.close(reports.pop(pid))
+                if status:  # its envs were not closed, and the parent may die before it sees to that
+                    with suppress(ProcessLookupError, PermissionError):
+                        os.killpg(pid, signal.SIGKILL)
 
 
 def _become_child(parcel: int, tracker: int, fds: list[int], lifeline: int) -> NoReturn:
@@ -81,6 +95,7 @@ def _become_child(parcel: int, tracker: int, fds: list[int], lifeline: int) -> N
         os.setpgid(0, 0)
         signal.set_wakeup_fd(-1)
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        os.register_at_fork(after_in_child=_skip_warnings)
         inherited[:] = fds
         with open(parcel, "rb", buffering=0, closefd=False) as file:
             environment, limits = pickle.loads(file.read(NUMBER.unpack(file.read(NUMBER.size))[0]))
@@ -103,8 +118,12 @@ def _serve(parent: socket.socket, reports: dict[int, int]) -> None:
     os.set_blocking(wake, False)
     signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
     signal.signal(signal.SIGCHLD, lambda *_: None)
+    parent.sendall(b"\0")
+    poll = select.poll()
+    for fd in (parent.fileno(), woken):
+        poll.register(fd, select.POLLIN)
     while True:
-        ready = select.select([parent.fileno(), woken], [], [])[0]
+        ready = dict(poll.poll())
         if woken in ready:
             os.read(woken, 4096)
             _reap(reports)
@@ -112,7 +131,7 @@ def _serve(parent: socket.socket, reports: dict[int, int]) -> None:
             if not (fds := _receive_fds(parent)):
                 return
             report, parcel, tracker, *passed = fds
-            _warnings_at_fork[0] = _warnings[0]
+            _skip_warnings()
             try:
                 pid = os.fork()
             except OSError as error:

@@ -13,6 +13,12 @@ from tensordict import TensorDictBase
 from torchrl_ext.batch import CUT, EPISODE_STEP, MASK, TRAJ_IDS, WORKER_ID, SequenceSink
 from torchrl_ext.collectors.output.block import Block
 
+Extend = Callable[[Any, TensorDictBase], Any]  # takes a shard and its steps
+
+
+def extend_now(shard: Any, data: TensorDictBase) -> None:
+    shard.extend(data)
+
 
 class Feed:
     """Each writing process has its own copy, and deals its episodes to the shards in turn."""
@@ -25,13 +31,18 @@ class Feed:
         self.next_shard = 0  # counts the episodes dealt; the shard is this modulo their number
         self._dealt: dict[Any, tuple[Any, int]] = {}  # env -> its latest trajectory, and `next_shard` when that began
 
-    def write(self, block: Block, finish: Callable[[TensorDictBase], TensorDictBase] | None = None) -> None:
+    def write(
+        self,
+        block: Block,
+        finish: Callable[[TensorDictBase], TensorDictBase] | None = None,
+        extend: Extend = extend_now,
+    ) -> None:
         """Write the real steps. `finish` is applied to each tensordict first."""
         if not block.counts.any():
             return
         if self.keeps_rows:
             data = replace(block, shape=(len(block.counts),)).tensordict()
-            self.shards[0].extend(finish(data) if finish else data)
+            extend(self.shards[0], finish(data) if finish else data)
             return
         if self.max_segment_length:
             self._end_segments(block)
@@ -44,7 +55,7 @@ class Feed:
             parts = [block.cut_ends().real()]
         for buffer, part in zip(self.shards, parts):
             if part.length:
-                buffer.extend(finish(part.tensordict()) if finish else part.tensordict())
+                extend(buffer, finish(part.tensordict()) if finish else part.tensordict())
 
     def _end_segments(self, block: Block) -> None:
         """A truncation that, unlike a cut, the replay keeps."""

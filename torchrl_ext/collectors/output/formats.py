@@ -15,7 +15,7 @@ from tensordict import LazyStackedTensorDict, TensorDictBase
 
 from torchrl_ext.batch import DONE, MASK, TRAJ_IDS, Key, is_done
 from torchrl_ext.collectors.output.block import Block, Row, gather, join
-from torchrl_ext.collectors.output.feed import Feed
+from torchrl_ext.collectors.output.feed import Extend, Feed, extend_now
 from torchrl_ext.collectors.output.recycler import Recycler
 
 
@@ -80,16 +80,16 @@ class Formatter:
             return self.finish(steps.regroup(np.diff(_bounds(steps.arrays[TRAJ_IDS][0]))).pad().tensordict())
         return self.finish(self._concatenated(rows).tensordict())
 
-    def write(self, feed: Feed, rows: Sequence[Row]) -> None:
+    def write(self, feed: Feed, rows: Sequence[Row], extend: Extend = extend_now) -> None:
         format = self.format
         finish = self.finish if format.postproc or format.post_collect_hook else None
         if not format.whole_episodes:
             for block in self.blocks(rows):
-                feed.write(block, finish)
+                feed.write(block, finish, extend)
             return
         for episodes in self.episodes(rows, None):
             for block in episodes if len(feed.shards) > 1 else [join(episodes)]:
-                feed.write(block, finish)
+                feed.write(block, finish, extend)
 
     def finish(self, batch: TensorDictBase) -> TensorDictBase:
         format = self.format

@@ -12,8 +12,9 @@ from typing import Any
 
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
+from torchrl_ext.collectors.output.backlog import Backlog
 from torchrl_ext.collectors.output.block import Row
-from torchrl_ext.collectors.output.feed import Feed
+from torchrl_ext.collectors.output.feed import Extend, Feed
 from torchrl_ext.collectors.parent.gate import Gate
 from torchrl_ext.collectors.parent.row import RowSlot, RowState
 from torchrl_ext.collectors.parent.scheduler import Scheduler
@@ -52,7 +53,7 @@ class Background:
         scheduler: Scheduler,
         gate: Gate,
         feed: Feed,
-        write: Callable[[list[Row]], None] | None,
+        write: Callable[[list[Row], Extend], None] | None,
         budget: Budget,
         reset_each_row: bool,
         on_tick: Callable[[], None],
@@ -66,7 +67,7 @@ class Background:
         self._pauses: set[object] = set()  # one for each block that a caller is in
         self._credits = [(1, 0.0)] * len(self.slots)  # rows granted last, and when
         self._hook: Any = None
-        self._writing = ExitStack()
+        self._writing, self._backlog = ExitStack(), Backlog(feed.shards)
 
     def start(self) -> None:
         self._writing.enter_context(self.feed.writing(max(slot.hello.length * slot.envs for slot in self.slots)))
@@ -104,6 +105,7 @@ class Background:
                     self._halt(State.PAUSED)
                     while any(handle.control.is_writing() for handle in self.pool.handles):
                         self.pool.wait(0.001)
+                    self._backlog.flush()
                 yield
         finally:
             self._pauses.discard(token)  # if Ctrl-C comes after this, the next tick resumes
@@ -139,6 +141,8 @@ class Background:
         self._halt(State.ENDED)
         if self._write and not self._pauses and not self.pool.failed:
             self._hand_in(self.slots, halt=True)
+        if not self.pool.failed and not self._backlog.flush():
+            threading.Thread(target=self._backlog.flush, name="torchrl_ext last write", daemon=False).start()
 
     def close(self, error: BaseException | None) -> None:
         """Tell the replay's learners that no more steps will come, and why."""
@@ -169,6 +173,8 @@ class Background:
         for slot in sorted(self.slots, key=lambda slot: self._credits[slot.index][1]):  # longest waiting first
             if hungry and _is_finished(slot):
                 self._hand_in([slot], halt=False)
+                if self._write and not self._write_with_gate_open():
+                    return
                 hungry = self._write is None or self.feed.wait_to_write(0)
             if slot.state is RowState.EMPTY:
                 self._grant(slot)
@@ -179,12 +185,18 @@ class Background:
         else:
             self.scheduler.poll(_TICK_S if hungry else 1e-4)
 
+    def _write_with_gate_open(self) -> bool:
+        """Returns whether the run goes on."""
+        with self._gate.left():
+            self._backlog.flush()
+        return self._state is State.RUNNING
+
     def _hand_in(self, slots: list[RowSlot], halt: bool) -> None:
         for row, frames in self.scheduler.finish(slots, halt):
             self._budget.total -= frames
             self._budget.random -= frames
             if frames and self._write:
-                self._write([row])
+                self._write([row], self._backlog.add)
 
     def _grant(self, slot: RowSlot) -> None:
         granted = sum(other.target * other.envs for other in self.slots if not other.stalled(wait_reset=True))

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import math
 import os
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from torchrl_ext.collectors import signals
+from torchrl_ext import _signals as signals
 
 _LOOK_AT_SIGNALS_S = 0.05
 
@@ -25,28 +26,51 @@ class Gate:
         """False in a forked child, which has only a copy of the collector."""
         return os.getpid() == self._pid
 
-    @contextmanager
-    def entered(self, interruptible: bool = True) -> Iterator[None]:
+    def check_process(self) -> None:
         if not self.is_ours:
             raise RuntimeError("a collector works only in the process that made it; make another in this one")
+
+    @contextmanager
+    def entered(self, patience: float = math.inf) -> Iterator[None]:
+        """With a `patience`, no handler runs during the wait, and after so many seconds the block runs regardless."""
+        self.check_process()
         with signals.held():
-            if self._holder == threading.get_ident():
+            if self._holder == threading.get_ident() or not self._take(patience):
                 yield
                 return
-            _take(self._queue, interruptible)
             try:
-                _take(self._lock, interruptible)
-            finally:
-                self._queue.release()
-            try:
-                self._holder = threading.get_ident()
                 yield
             finally:
-                self._holder = None
-                self._lock.release()
+                self._release()
+
+    @contextmanager
+    def left(self) -> Iterator[None]:
+        """Let others in during this part of a call."""
+        self._release()
+        try:
+            yield
+        finally:
+            self._take(math.inf)
+
+    def _take(self, patience: float) -> bool:
+        if not _acquire(self._queue, patience):
+            return False
+        try:
+            if not _acquire(self._lock, patience):
+                return False
+        finally:
+            self._queue.release()
+        self._holder = threading.get_ident()
+        return True
+
+    def _release(self) -> None:
+        self._holder = None
+        self._lock.release()
 
 
-def _take(lock: threading.RLock, interruptible: bool) -> None:
+def _acquire(lock: threading.RLock, patience: float) -> bool:
+    if patience < math.inf:
+        return lock.acquire(timeout=patience)
     while not lock.acquire(timeout=_LOOK_AT_SIGNALS_S):
-        if interruptible:
-            signals.let_in()
+        signals.let_in()
+    return True

@@ -11,7 +11,7 @@ from typing import Any
 import cloudpickle
 import numpy as np
 
-from torchrl_ext.collectors import signals
+from torchrl_ext import _signals as signals
 from torchrl_ext.collectors.parent.row import RowSlot
 from torchrl_ext.collectors.parent.timeouts import Timeouts, logger
 from torchrl_ext.collectors.protocol.channel import Backend, WorkerHandle
@@ -111,7 +111,7 @@ class WorkerPool:
             handle = self.slots[worker].handles[copy]
             known, number = asked.get((worker, copy), (None, 0))
             if known is not handle and handle.hello:
-                asked[worker, copy] = handle, handle.request(request)
+                known, number = asked[worker, copy] = handle, handle.request(request)
             answered &= known is handle and handle.answers[number] is not None
         return answered
 

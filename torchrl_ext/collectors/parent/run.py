@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import multiprocessing.util
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
+from torchrl_ext import _signals as signals
 from torchrl_ext._os import explained
-from torchrl_ext.collectors import signals
 from torchrl_ext.collectors.parent.background import Background
 from torchrl_ext.collectors.parent.gate import Gate
 from torchrl_ext.collectors.parent.pool import WorkerPool
 from torchrl_ext.collectors.protocol.messages import WorkerError
+
+_LEAST_PATIENCE_S = 1.0  # with another thread's call, which ends at once unless an env hangs in it
 
 
 class Run:
@@ -41,6 +45,7 @@ class Run:
             raise raised
 
     def check(self) -> None:
+        self.gate.check_process()
         self.raise_background_error()
         self.pool.check_open()
 
@@ -56,6 +61,13 @@ class Run:
         if self.bar is not None:
             self.bar.update(self.pool.frames() - self.bar.n)
 
+    def abandon(self) -> None:
+        """When the collector is dropped, which can be in the middle of anything: of a replay's `sample`, say."""
+        if self.background and not multiprocessing.util.is_exiting():
+            threading.Thread(target=self.stop, name="torchrl_ext shutdown", daemon=False).start()
+        else:
+            self.stop()
+
     def stop(self, timeout: float = 5.0) -> None:
         """From any thread or signal handler, at any time. A call that is waiting for the workers raises."""
         pool = self.pool
@@ -63,7 +75,7 @@ class Run:
             return
         with signals.held(), ExitStack() as ends:
             pool.backend.interrupted = True
-            ends.enter_context(self.gate.entered(interruptible=False))
+            ends.enter_context(self.gate.entered(patience=max(timeout, _LEAST_PATIENCE_S)))
             if pool.closed:
                 return
             for end in self.at_end:

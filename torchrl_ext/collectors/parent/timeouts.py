@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import threading
-from time import monotonic_ns
+from time import monotonic_ns, process_time_ns
 
 from torchrl_ext.collectors.protocol.channel import WorkerHandle
 from torchrl_ext.collectors.protocol.control import Phase
@@ -23,6 +23,7 @@ class Timeouts:
         self.timeout = timeout
         self.check_every = min(0.25, (timeout or 1) / 4)  # seconds
         self._tick = self._resumed = monotonic_ns()
+        self._worked = process_time_ns()  # at that tick
         self._logged: dict[int, int] = {}  # for each worker, when the silence that was logged began
         self._stopped = threading.Event()
         if timeout:
@@ -31,11 +32,12 @@ class Timeouts:
     def _keep_time(self, timeout: float) -> None:
         while not self._stopped.wait(timeout / _TICKS):
             self._look_for_suspension(timeout)
-            self._tick = monotonic_ns()
+            self._tick, self._worked = monotonic_ns(), process_time_ns()
 
     def _look_for_suspension(self, timeout: float) -> None:
+        """Ticks are also missed while another thread keeps the GIL, but that takes processor time."""
         now = monotonic_ns()
-        if now - self._tick > 2e9 * timeout / _TICKS:
+        if (gap := now - self._tick) > 2e9 * timeout / _TICKS and process_time_ns() - self._worked < gap / 2:
             self._resumed = now
 
     def stop(self) -> None:
@@ -51,7 +53,7 @@ class Timeouts:
         if timeout and (frozen is not None or phase not in (Phase.POLICY, Phase.WRITE)):
             self._look_for_suspension(timeout)
             limit = max(timeout, _LEAST_BUILD_TIMEOUT_S) if phase is Phase.BUILD else timeout
-            if now - max(since, self._resumed) > 1e9 * limit:
+            if now - max(since, self._resumed, handle.posted_at) > 1e9 * limit:
                 handle.lost(f"timed out after {limit:g} s")
         elif now - since > 1e9 * SILENCE_LOGGED_S and abs(self._logged.get(handle.spec.serial, 0) - since) > 1e9:
             self._logged[handle.spec.serial] = since

@@ -60,6 +60,7 @@ class WorkerHandle(ABC):
         self.cause: BaseException | None = None  # the failure's exception, if it was raised in this process
         self.failures_before = 0  # in a row, of the workers that this one replaces
         self.answers: dict[int, Reply | Failure | None] = {}  # to the requests that someone still waits for
+        self.posted_at = 0  # when part of a long request last went out, for which the worker may have been waiting
         self._answered = 0
 
     def deliver(self, message: Any) -> None:

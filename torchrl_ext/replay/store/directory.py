@@ -27,6 +27,7 @@ from pathlib import Path
 from typing import Any, TypeVar, cast
 
 from torchrl_ext import _os
+from torchrl_ext import _signals as signals
 
 FORMAT_VERSION = 1
 MANIFEST, COUNTERS, DATA = "manifest.json", "counters.bin", "data.bin"
@@ -57,7 +58,8 @@ class Counters(ctypes.Structure):
 def locked(method: Method, nests: bool = False) -> Method:
     """Run a method of something that has a `directory` with every other thread and process excluded.
 
-    This is no context manager, because Ctrl-C can strike as `__exit__` begins and leave the lock held.
+    Signal handlers wait, since one may need a writer that needs the lock. A second Ctrl-C does not, so this is no
+    context manager: it could strike as `__exit__` begins and leave the lock held.
     """
 
     @wraps(method)
@@ -66,14 +68,15 @@ def locked(method: Method, nests: bool = False) -> Method:
         if nests and directory.is_locked_here():
             return directory.run_nested(method, owner, *args)
         directory.refuse_nesting()
-        try:
-            directory.acquire()
-            result = method(owner, *args)
-            directory.release()
-        except BaseException:
-            directory.release()
-            with _os.explaining_limits():
-                raise
+        with signals.held():
+            try:
+                directory.acquire()
+                result = method(owner, *args)
+                directory.release()
+            except BaseException:
+                directory.release()
+                with _os.explaining_limits():
+                    raise
         return result
 
     return cast(Method, run)

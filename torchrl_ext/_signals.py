@@ -1,4 +1,4 @@
-"""Hold the program's signal handlers back while a collector's state is half changed.
+"""Hold the program's signal handlers back while a collector's state is half changed, or a replay is locked.
 
 Python runs a handler between any two bytecodes of the main thread, and a handler may raise, or call the collector.
 Inside `held()`, a signal is only noted. Its handler runs at the next `let_in()`, or when the block ends.
@@ -7,6 +7,7 @@ Inside `held()`, a signal is only noted. Its handler runs at the next `let_in()`
 from __future__ import annotations
 
 import _thread
+import os
 import signal
 import threading
 import time
@@ -18,8 +19,7 @@ from typing import Any
 
 from torchrl_ext._private import raw_signal
 
-_PATIENCE_S = 2.0  # after which Ctrl-C and timers interrupt users' code, and a second Ctrl-C anything
-_IMPATIENT = (signal.SIGINT, signal.SIGALRM, signal.SIGVTALRM, signal.SIGPROF)
+_PATIENCE_S = 2.0  # after which a signal interrupts users' code, and a second Ctrl-C anything
 _NUMBERS = sorted(map(int, set(signal.Signals) - {signal.SIGKILL, signal.SIGSTOP}))
 
 
@@ -34,6 +34,7 @@ class _Noted:
 class _MainThread:
     holds: bool = False
     in_users_code: bool = False
+    alarm_is_callers: bool = False  # the timer was running before users' code began
 
 
 noted: dict[int, _Noted] = {}  # the signals whose handlers have yet to run
@@ -51,13 +52,13 @@ class _StandIn:
             raw_signal.signal(number, self.handler)
         first = noted.get(number)
         overdue = first and time.monotonic() - first.at >= _PATIENCE_S
-        if not _main.holds or (overdue and (number == signal.SIGINT or _main.in_users_code)):
+        own_timer = number == signal.SIGALRM and not _main.alarm_is_callers  # as an env sets around a call
+        if not _main.holds or (overdue and number == signal.SIGINT) or (_main.in_users_code and (overdue or own_timer)):
             noted.pop(number, None)
             self.handler(number, frame)
         elif not first:
             noted[number] = _Noted(self.handler, frame)
-            if number in _IMPATIENT:
-                _thread.start_new_thread(_remind, (number, noted[number]))
+            _thread.start_new_thread(_remind, (number, noted[number]))
 
 
 def _remind(number: int, own: _Noted) -> None:
@@ -114,8 +115,19 @@ def users_code() -> Iterator[None]:
     if not _on_main_thread():
         yield
         return
-    before, _main.in_users_code = _main.in_users_code, True
+    before = _main.in_users_code
+    _main.alarm_is_callers = signal.getitimer(signal.ITIMER_REAL)[0] > 0
+    _main.in_users_code = True
     try:
         yield
     finally:
         _main.in_users_code = before
+
+
+def _forget() -> None:
+    """A child that an env or a hook has forked never leaves the block."""
+    _main.holds = _main.in_users_code = False
+    noted.clear()
+
+
+os.register_at_fork(after_in_child=_forget)
