@@ -167,12 +167,15 @@ def _settings(given: Keywords, kind: Kind, preempted: bool) -> Settings:
         raise ValueError('timeout cannot interrupt a worker of backend="inline"')
     if not isinstance(given.track_policy_version, bool):
         raise TypeError("track_policy_version must be True or False; the collector counts the versions")
+    if check.one_of("batched_inference", given.batched_inference, (True, False)) and given.backend != "process":
+        raise ValueError('batched_inference needs workers in local processes: backend="process"')
     restart = check.one_of("on_failure", given.on_failure, ("raise", "restart")) == "restart"
     for name in ("init_fn", "pre_collect_hook", "post_collect_hook"):
         check.callables(name, [getattr(given, name)])
     return Settings(
         envs_per_worker=whole("envs_per_worker", given.envs_per_worker, 1),
         traces=check.one_of("engine", given.engine, ("auto", "torch")) == "auto",
+        batched_inference=given.batched_inference,
         info_keys=check.info_keys(given.info_keys),
         in_place=kind.in_place,
         wait_reset=kind.wait_reset,

@@ -24,6 +24,8 @@ class Keywords:
     envs_per_worker: int = 1
     engine: Literal["auto", "torch"] = "auto"
     info_keys: str | Sequence[Any] | Mapping[Any, Any] = ()
+    overlap: bool = False
+    batched_inference: bool = False
     preemptive_threshold: float | None = 1.0
     min_steps: int = 0
     timeout: float | None = None

@@ -31,6 +31,7 @@ class Settings:
 
     envs_per_worker: int
     traces: bool  # policies and transforms may be traced
+    batched_inference: bool  # one process holds the policy, and acts for all the workers
     info_keys: Mapping[Key, Any]  # each with the value for steps that lack it, or None if that was not given
     in_place: bool  # the env and the policy are the caller's own objects, not copies
     wait_reset: bool
