@@ -1,6 +1,6 @@
 """Fast worker-indexed collectors and memmapped sequence replay for TorchRL."""
 
-from torchrl_ext.batch import episode_ended
+from torchrl_ext.batch import episode_ended, real_steps
 from torchrl_ext.collectors import Collector, MultiSyncCollector, WaitResetCollector, WorkerError
 from torchrl_ext.replay import SequenceReplayBuffer, SequenceSampler, SequenceStorage, SequenceWriter
 from torchrl_ext.training import R2D2Loss, prepare_trainer
@@ -17,4 +17,5 @@ __all__ = [
     "WorkerError",
     "episode_ended",
     "prepare_trainer",
+    "real_steps",
 ]

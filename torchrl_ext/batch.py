@@ -24,6 +24,7 @@ TRAJ_IDS = ("collector", "traj_ids")
 WORKER_ID = ("collector", "worker_id")
 EPISODE_STEP = ("collector", "episode_step")
 CUT = ("collector", "cut")
+RAISED = ("collector", "raised")  # followed by the key of a flag: True where the package, not the env, set it
 SHIFTED_VALID = ("shifted_valid",)
 VALIDITY_MASK = ("validity_mask",)
 LEARNING_MASK = ("learning_mask",)
@@ -34,6 +35,7 @@ TRUNCATED = ("next", "truncated")
 REWARD = ("next", "reward")
 
 DONE_NAMES = ("done", "terminated", "truncated")
+END_OF_LIFE = "end-of-life"
 
 
 @runtime_checkable
@@ -84,40 +86,79 @@ def as_key(key: str | Sequence[Any]) -> Key:
     return (key,) if isinstance(key, str) else tuple(name for part in key for name in as_key(part))
 
 
-def is_blank_in_bubble(key: Key) -> bool:
-    """Whether padding zeroes this key, rather than repeating the last real step."""
-    return key[-1] in (*DONE_NAMES, "is_init", "reward") or key in (MASK, CUT, SHIFTED_VALID)
+def is_flag(key: Key, keys: Collection[Key]) -> bool:
+    """Whether this one of a batch's keys marks the beginning or the end of something."""
+    return key[-1] in (*DONE_NAMES, "is_init") or key == CUT or key[:2] == RAISED or (*RAISED, *key) in keys
 
 
-def cut_rows(arrays: Arrays, at: tuple[Any, ...]) -> None:
+def is_blank_in_bubble(key: Key, keys: Collection[Key] = ()) -> bool:
+    """Whether padding zeroes this one of a batch's keys, rather than repeating the last real step."""
+    return key == MASK or key[-1] == "reward" or is_flag(key, keys)
+
+
+def allow_cuts(arrays: Arrays, end_flags: Collection[Key] = ()) -> None:
+    """Have cuts also set the groups' `truncated`, "end-of-life" and `end_flags`, and record where they did."""
+    for key in list(arrays):
+        if key[0] == "next" and key != TRUNCATED and (key[-1] in ("truncated", END_OF_LIFE) or key in end_flags):
+            arrays.setdefault((*RAISED, *key), np.zeros(arrays[key].shape, bool))
+
+
+def _raise(arrays: Arrays, key: Key, at: tuple[Any, ...]) -> None:
+    arrays[(*RAISED, *key)][at] |= arrays[key][at] == 0
+    arrays[key][at] = True
+
+
+def cut_rows(arrays: Arrays, at: tuple[Any, ...], lives: bool = True) -> None:
     """End the trajectory, in place, at those of the indexed steps where the env goes on.
 
-    `at` holds one index array per batch dimension. Nested groups (agents) get only `done`,
-    which is what value estimators read, so that their own `truncated` survives `undo_cuts`.
+    `at` holds one index array per batch dimension. Without `lives`, only `done` and `truncated` flags are set.
     """
-    goes_on = ~is_done(arrays[DONE][at])
+    goes_on = ~is_done(arrays[DONE][at]) | arrays[CUT][at]
     at = tuple(index[goes_on] for index in at)
     for key, array in arrays.items():
         if key in (CUT, TRUNCATED) or (key[0] == "next" and key[-1] == "done"):
             array[at] = True
+        elif key[0] == "next" and (*RAISED, *key) in arrays and (lives or key[-1] == "truncated"):
+            _raise(arrays, key, at)
 
 
 def make_bubbles(arrays: Arrays, real: np.ndarray, rewards: Collection[Key] = ()) -> None:
     """Turn the `[rows, time]` steps that are not `real`, and so repeat one that is, into bubbles, in place."""
     bubbles = ~real
     for key, array in arrays.items():
-        if key == TRAJ_IDS or ((is_blank_in_bubble(key) or key in rewards) and array.dtype != object):
+        if (key == TRAJ_IDS or key in rewards or is_blank_in_bubble(key, arrays)) and array.dtype != object:
             where = bubbles.reshape(real.shape + (1,) * (array.ndim - 2))
             np.copyto(array, np.array(-1 if key == TRAJ_IDS else 0).astype(array.dtype), where=where)
     cut_rows(arrays, np.divmod(np.flatnonzero(real[:, :-1] != real[:, 1:]), real.shape[1] - 1))
 
 
+def valid_for_estimators(arrays: Arrays, real: np.ndarray) -> np.ndarray:
+    """The "shifted_valid" of `[rows, time]` steps, which keeps bubbles out of PPO's advantage normalisation.
+
+    Estimators clear `terminated` on the last valid step before an invalid one. So after a step on which the env
+    itself ended something, the first step of the bubble counts as valid.
+    """
+    valid = real.copy()
+    at = rows, columns = np.nonzero(real[:, :-1] & ~real[:, 1:])
+    for key in arrays if len(rows) else ():
+        if key[0] == "next" and key[-1] not in ("done", "truncated", "is_init") and is_flag(key, arrays):
+            raised = arrays.get((*RAISED, *key))
+            ended = arrays[key][at] != (0 if raised is None else raised[at])
+            valid[rows, columns + 1] |= is_done(ended)
+    return valid
+
+
 def undo_cuts(arrays: Arrays) -> Arrays:
-    """The same steps with the env's own done flags. The input is left as it is."""
+    """The same steps with the env's own flags, and no record of raised ones. The input is left as it is."""
+    out = {key: array for key, array in arrays.items() if key[:2] != RAISED}
+    for key in arrays.keys() - out.keys():
+        if key[2:] in out and arrays[key].any():
+            out[key[2:]] = out[key[2:]].copy()
+            out[key[2:]][arrays[key]] = False
     cut = arrays.get(CUT)
     if cut is None or not cut.any():
-        return arrays
-    out = {**arrays, CUT: np.zeros_like(cut)}
+        return out
+    out[CUT] = np.zeros_like(cut)
     if TRUNCATED in out:
         out[TRUNCATED] = out[TRUNCATED].copy()
         out[TRUNCATED][cut] = False
@@ -129,6 +170,52 @@ def undo_cuts(arrays: Arrays) -> Arrays:
                 if (*key[:-1], name) in out:
                     done[cut] |= out[(*key[:-1], name)][cut]
     return out
+
+
+def flags_of(batch: TensorDictBase) -> Arrays:
+    """Copies of the batch's flags."""
+    keys = set(map(as_key, batch.keys(True, True)))
+    return {
+        key: to_numpy(batch.get(key)).copy() for key in sorted(keys) if is_flag(key, keys) or key[-1] == END_OF_LIFE
+    }
+
+
+def with_flags(batch: TensorDictBase, flags: Arrays) -> TensorDictBase:
+    """A shallow copy of the batch that has these."""
+    batch, device = batch.copy(), batch.get(DONE).device
+    for key, array in flags.items():
+        batch.set(key, torch.from_numpy(array).to(device))
+    return batch
+
+
+def real_steps(batch: TensorDictBase) -> TensorDictBase:
+    """The real steps of a `[..., time]` batch as one flat sequence, row after row, with no bubble.
+
+    Each row's end is cut, and `is_init` marks the next row's start, so that estimators and recurrent modules do not
+    run from one row into another. The batch is left as it is, and `SequenceReplayBuffer` undoes both marks.
+    """
+    if not isinstance(batch, TensorDictBase) or not batch.ndim:
+        raise TypeError(f"real_steps needs a tensordict of shape [..., time], got {batch!r:.200}")
+    if "time" in batch.names[:-1]:
+        batch = batch.transpose(batch.names.index("time"), -1)
+    mask = batch.get(MASK, None)
+    places = np.arange(batch.numel()) if mask is None else np.flatnonzero(to_numpy(mask))
+    steps = batch.reshape(-1)[torch.from_numpy(places)]
+    if (valid := steps.pop(SHIFTED_VALID, None)) is not None and mask is not None:
+        steps.set(MASK, valid.reshape(steps.get(MASK).shape))  # False where a shifted estimator gave no target
+
+    last = (np.diff(places, append=-1) != 1) | ((places + 1) % batch.shape[-1] == 0)
+    if (ids := steps.get(TRAJ_IDS, None)) is not None:
+        last[:-1] |= np.diff(to_numpy(ids).reshape(-1)) != 0
+    flags = flags_of(steps)
+    flags.setdefault(CUT, np.zeros(len(places), bool))
+    flags.setdefault(TRUNCATED, np.zeros_like(flags[DONE]))
+    allow_cuts(flags)
+    cut_rows(flags, last.nonzero())
+    for key in [key for key in flags if key[-1] == "is_init" and key[0] not in ("next", "collector")]:
+        flags.setdefault((*RAISED, *key), np.zeros(flags[key].shape, bool))
+        _raise(flags, key, (np.flatnonzero(last[:-1]) + 1,))
+    return with_flags(steps, flags).refine_names("time")
 
 
 def to_numpy(tensor: torch.Tensor) -> np.ndarray:

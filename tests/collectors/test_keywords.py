@@ -62,7 +62,6 @@ def test_no_stock_keyword_is_dropped_silently():
         ({"on_failure": "retry"}, "on_failure"),
         ({"backend": "thread"}, "backend"),
         ({"cat_results": 1}, "cat_results"),
-        ({"compact_obs": True}, "compact_obs.*SequenceReplayBuffer"),
         ({"total_frame": 5}, "did you mean 'total_frames'"),
         ({"spares": 1, "envs_per_worker": 2}, "spares"),
         ({"spares": -1}, "spares"),
@@ -111,7 +110,7 @@ def test_split_trajs_masks_its_padding():
 def test_trajs_per_batch_gives_whole_episodes(layout):
     batches = collect(2, counts(1), frames_per_batch=4, trajs_per_batch=2, traj_format=layout)
     assert [batch.shape for batch in batches] == ([(2, 5), (2, 9)] if layout == "padded" else [(6,), (14,)])
-    assert world.as_tuples(torch.cat([batch[batch[MASK]] for batch in batches])) == world.plain_loop(Count(), 20)
+    assert world.as_tuples(torch.cat([batch[batch.get(MASK, ...)] for batch in batches])) == world.plain_loop(Count(), 20)
 
 
 def test_reset_at_each_iter():

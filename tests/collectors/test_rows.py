@@ -192,8 +192,7 @@ def test_kept_batches_hold_no_descriptor_and_do_not_change():
 def test_stats_report_frames_and_the_returns_of_real_episodes():
     with MultiSyncCollector(counts(2), policy(), frames_per_batch=[16, 7], total_frames=69) as collector:
         batches = list(collector)
-        collector.get_distant_attr("env.tag")  # the workers have come to rest
-        stats = collector.stats()
+        stats = collector.stats("both")
     assert (stats["frames"], stats["worker_1/frames"], stats["worker_1/bubble_frames"]) == (69, 21, 27)
     assert stats["worker_1/episode_returns"] == [15, 1, 45, 15, 1]
     assert stats["episodes"] == sum(episode_ended(batch).sum() for batch in batches)

@@ -150,7 +150,8 @@ def check_convention(batch):
         for row in batch[worker].reshape(-1, batch.shape[-1]).unbind(0):
             n = int(row[MASK].sum())
             assert row[MASK][:n].all() and (row[IDS][:n] >= 0).all()
-            assert torch.equal(row.get("shifted_valid", row[MASK]), row[MASK])
+            valid = n + bool(n and row["next", "terminated"][n - 1])
+            assert "shifted_valid" not in row or torch.equal(row["shifted_valid"], torch.arange(len(row)) < valid)
             assert not (row[CUT] & row["next", "terminated"][:, 0]).any()
             assert row["next", "truncated"][row[CUT]].all() and row["next", "done"][row[CUT]].all()
             if n == len(row):

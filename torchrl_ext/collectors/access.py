@@ -24,6 +24,7 @@ class WorkerAccess:
     _batches: int
     _using_pool: Callable[[], AbstractContextManager[Any]]
     _using_weights: Callable[[], AbstractContextManager[Any]]
+    _drop_undelivered_episodes: Callable[[], None]
     _refreshes_before_next_step: Callable[[], bool]
 
     def set_seed(self, seed: int, static_seed: bool = False) -> int:
@@ -36,10 +37,14 @@ class WorkerAccess:
         return seed
 
     def reset(self, reset_idx: Sequence[bool] | None = None) -> None:
-        """Start new episodes in all workers, or in those where `reset_idx` is True."""
+        """Start new episodes in all workers, or in those where `reset_idx` is True.
+
+        With `trajs_per_batch`, episodes that have not been delivered are dropped, as in TorchRL.
+        """
         chosen = check.per_worker("reset_idx", True if reset_idx is None else reset_idx, self.num_workers)
         with self._using_pool():
             self._pool.abandon_episodes(i for i, wanted in enumerate(chosen) if wanted)
+            self._drop_undelivered_episodes()
 
     def update_envs(self, update: Callable[[Any], Any] | Sequence[Callable[[Any], Any] | None]) -> None:
         """Apply `update`, or one per worker, to each env that the factory built, and start new episodes.
@@ -156,6 +161,19 @@ class WorkerAccess:
         """The highest version sent to any worker."""
         return max(self.worker_policy_versions().values())
 
+    def increment_version(self) -> None:
+        """Count an update, without new weights."""
+        with self._using_weights():
+            self._publisher.catch_up()
+            self._publisher.count_update()
+
+    def get_model(self, model_id: str) -> Any:
+        """The caller's policy, or a part of it such as "policy.module[0]"."""
+        return resolve(self, model_id)
+
+    def frames_per_batch_worker(self, *, worker_idx: int | None = None) -> int:
+        return self._pool.slots[worker_idx or 0].handles[0].spec.frames
+
     def get_policy_version(self) -> int:
         return self.policy_version
 
@@ -175,6 +193,7 @@ class WorkerAccess:
                 state[f"worker{slot.index}"] = {
                     "frames": slot.delivered(),
                     "episodes": max(handle.control.next_episode for handle in slot.handles),
+                    "ended": [slot.tally.episodes, slot.tally.episode_frames],
                     "envs": [states[slot.index, copy]["envs"] for copy in range(len(slot.handles))],
                     **weights,
                 }
@@ -188,6 +207,11 @@ class WorkerAccess:
         """
         pool = self._pool
         states = [state_dict[name] for name in map("worker{}".format, range(len(state_dict))) if name in state_dict]
+        if "env_state_dict" in state_dict or any("env_state_dict" in state for state in states):
+            raise ValueError(
+                "this state comes from one of TorchRL's own collectors, and cannot be loaded; put its "
+                "'policy_state_dict' into your policy and its 'env_state_dict' into your env, and make a new collector"
+            )
         shape = len(pool.slots[0].handles), pool.settings.envs_per_worker
         if len(states) != self.num_workers or (len(states[0]["envs"]), len(states[0]["envs"][0])) != shape:
             raise ValueError("this state comes from a collector with other numbers of workers, envs or spares")
@@ -196,8 +220,10 @@ class WorkerAccess:
                 self._publisher.load_state_dict(states)
             for slot, state in zip(pool.slots, states):
                 slot.tally.frames = state["frames"]
+                slot.tally.episodes, slot.tally.episode_frames = state.get("ended", (0, 0))
                 for handle in slot.handles:
                     handle.control.number_episodes_from(state["episodes"])
             loads = {(i, copy): Request("load_state_dict", (states[i]["envs"][copy],)) for i, copy in pool.places()}
             pool.ask(loads, remember="state")
             self._batches = state_dict["iter"] + 1
+            self._drop_undelivered_episodes()

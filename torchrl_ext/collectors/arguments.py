@@ -28,7 +28,6 @@ _WITHOUT_EFFECT = ("auto_register_policy_transforms", "no_cuda_sync", "trajs_per
 # Stock keywords that are accepted only with these values, and what to do instead.
 _REFUSED: dict[str, tuple[tuple[Any, ...], str]] = {
     "collector_class": ((None,), "workers run this package's own loop; use transforms, hooks or postproc"),
-    "compact_obs": ((None, False), "SequenceReplayBuffer stores next observations once, without loss"),
     "cudagraph_policy": ((None, False), 'use compile_policy={"mode": "reduce-overhead"}'),
     "extend_buffer": ((None, True), "rows are always written whole; lower frames_per_batch to write sooner"),
     "reset_when_done": ((None, True), "an env is always reset when done; mask its done flags with a transform"),
@@ -40,6 +39,7 @@ _REFUSED: dict[str, tuple[tuple[Any, ...], str]] = {
 _ONE_PROCESS: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(("backend_options", "cat_results", "interruptor", "remote_configs", "sync", "timeout"), (None,)),
     **dict.fromkeys(("num_collectors", "num_workers", "preemptive_threshold"), (None, 1)),
+    **dict.fromkeys(("overlap", "batched_inference"), (None, False)),
     "backend": (None, "direct", "inline"),
     "on_failure": (None, "raise"),
 }
@@ -67,7 +67,9 @@ def for_one_process(keywords: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def is_sequence(value: Any) -> bool:
-    return isinstance(value, (list, tuple, range)) or (isinstance(value, (np.ndarray, torch.Tensor)) and value.ndim > 0)
+    if isinstance(value, (np.ndarray, torch.Tensor)):
+        return value.ndim > 0
+    return isinstance(value, Sequence) and not isinstance(value, (str, bytes))
 
 
 def limit(name: str, value: Any) -> int | None:
@@ -107,7 +109,7 @@ def info_keys(keys: Any) -> dict[Key, Any]:
 
 
 def exploration_type(value: Any) -> Any:
-    return None if value is None else ExplorationType(getattr(value, "value", value))
+    return None if value is None else ExplorationType(str(getattr(value, "value", value)).lower())
 
 
 def compile_options(value: Any) -> dict[str, Any] | None:

@@ -13,7 +13,7 @@ from time import monotonic_ns
 from typing import Any, Literal, TypeVar
 
 import torch
-from tensordict import TensorDictBase
+from tensordict import TensorDict, TensorDictBase
 from torchrl.collectors import BaseCollector
 from tqdm.auto import tqdm
 
@@ -30,7 +30,7 @@ from torchrl_ext.collectors.parent.background import Background, Budget
 from torchrl_ext.collectors.parent.pool import WorkerPool
 from torchrl_ext.collectors.parent.run import Run
 from torchrl_ext.collectors.parent.scheduler import Scheduler
-from torchrl_ext.collectors.parent.stats import summarise
+from torchrl_ext.collectors.parent.stats import summarise, take_episodes
 from torchrl_ext.collectors.parent.weights import Publisher
 from torchrl_ext.collectors.protocol.messages import Request
 
@@ -89,7 +89,8 @@ class CollectorBase(WorkerAccess, BaseCollector):
         devices = {slot.hello.device for slot in pool.slots} - {torch.device("cpu")}
         stays = plan.format.device is None and len(devices) == 1 and not plan.feed
         format = replace(plan.format, device=devices.pop()) if stays else plan.format
-        self._formatter = Formatter(format, self._scheduler.length, self._check_shapes())
+        end_flags = frozenset().union(*(handle.traits.end_flags for handle in pool.handles))
+        self._formatter = Formatter(format, self._scheduler.length, self._check_shapes(), end_flags)
         self._run.at_end += [self._publisher.release, self._formatter.release, self._unmade.clear]
 
     def _check_shapes(self) -> bool:
@@ -185,6 +186,7 @@ class CollectorBase(WorkerAccess, BaseCollector):
     def _collect(self) -> None:
         if not self._unmade:
             began, scheduler, feed = monotonic_ns(), self._scheduler, self._plan.feed
+            self._tell_feed_the_order()
             if self.update_at_each_batch and self._sends_weights:
                 with self._pool.lock:
                     self._publisher.refresh()
@@ -205,6 +207,11 @@ class CollectorBase(WorkerAccess, BaseCollector):
             self._ready.append(batch)
             self._unmade.popleft()
 
+    def _tell_feed_the_order(self) -> None:
+        if feed := self._plan.feed:
+            one_env = len(self._pool.slots) == self._pool.slots[0].envs == 1
+            feed.in_order = one_env and not self.reset_at_each_iter and not self._pool.restart
+
     @property
     def _frames(self) -> int:
         with signals.held():
@@ -216,10 +223,17 @@ class CollectorBase(WorkerAccess, BaseCollector):
         return self.init_random_frames - (self.getattr_rb("write_count") if self._plan.feed else self._frames)
 
     def __len__(self) -> int:
-        """The number of batches if none has a bubble."""
+        """The number of batches, where that is known beforehand."""
+        slots = self._pool.slots
         if self.total_frames == math.inf:
             raise TypeError("a collector without total_frames has no length")
-        return math.ceil(self.total_frames / sum(slot.hello.length * slot.envs for slot in self._pool.slots))
+        varies = self._pool.settings.rows_may_be_short or any(slot.hello.resets_on_next_step for slot in slots)
+        if varies or (self._plan.format.trajs_per_batch and not self._plan.feed):
+            raise TypeError(
+                "this collector has no length, because its batches vary in their real frames; "
+                "write `for batch in collector`, and follow its progress by stats()['frames']"
+            )
+        return math.ceil(self.total_frames / sum(slot.hello.length * slot.envs for slot in slots))
 
     def __bool__(self) -> bool:
         return True
@@ -242,6 +256,7 @@ class CollectorBase(WorkerAccess, BaseCollector):
             follows = self.update_at_each_batch and self._sends_weights
             if follows:
                 _refresh(self._pool, self._publisher)
+            self._tell_feed_the_order()
             direct = plan.direct and not self._formatter.format.postproc
             run.background = Background(
                 self._scheduler,
@@ -273,21 +288,58 @@ class CollectorBase(WorkerAccess, BaseCollector):
 
     # Looking on.
 
-    def stats(self, workers: Literal["aggregate", "per_worker", "both"] = "both") -> dict[str, Any]:
-        """Totals, and per worker (as "worker_0/frames") frames, bubbles, seconds by phase and episodes' returns."""
-        check.one_of("workers", workers, ("aggregate", "per_worker", "both"))
+    def episodes(self) -> TensorDict:
+        """The episodes that have ended since the last call: their "return", "length" and "worker_id".
+
+        An episode counts once its last step has been taken for a batch or the replay. Cuts end none.
+        """
+        with self._looking_on():
+            return take_episodes([slot.tally for slot in self._pool.slots])
+
+    def stats(self, workers: Literal["aggregate", "per_worker", "both"] | None = None) -> dict[str, Any]:
+        """Frames, bubbles, episodes and seconds by phase, as scalars: in total, and as "worker_0/frames".
+
+        Args:
+            workers: "aggregate" gives the totals only, and "per_worker" the others only. That and "both" add
+                each worker's latest "episode_returns", as a list.
+        """
+        check.one_of("workers", workers, ("aggregate", "per_worker", "both", None))
+        with self._looking_on():
+            slots = self._pool.slots
+            reports = [slot.tally.report(slot.handles, slot.delivered()) for slot in slots]
+            returns = [list(slot.tally.returns) for slot in slots]
+        stats = {} if workers == "per_worker" else self._with_totals(summarise(reports, returns))
+        for i, report in enumerate(reports if workers != "aggregate" else ()):
+            stats.update({f"worker_{i}/{name}": value for name, value in report.items()})
+            if workers:
+                stats[f"worker_{i}/episode_returns"] = returns[i]
+        return stats
+
+    def _with_totals(self, stats: dict[str, Any]) -> dict[str, Any]:
+        written = stats["trajectory_completed_frames" if self._plan.format.whole_episodes else "frames"]
+        alive = [any(own.hello and not own.failure for own in slot.handles) for slot in self._pool.slots]
+        return {
+            **stats,
+            **({"total_frames": self.total_frames} if self.total_frames < math.inf else {}),
+            "completed": stats["frames"] >= self.total_frames,
+            "batches": self._batches,
+            "requested_frames_per_batch": self.requested_frames_per_batch,
+            "replay_written_frames": written if self._plan.feed else 0,
+            "trajectory_pending_frames": self._formatter.pending_frames(),
+            "workers": self.num_workers,
+            "workers_alive": 0 if self.closed else sum(alive),
+            "policy_version": self.policy_version,
+        }
+
+    @contextmanager
+    def _looking_on(self) -> Iterator[None]:
+        """This waits for nobody, and works after the shutdown too."""
         self._run.gate.check_process()
         self._run.raise_background_error()
         with signals.held(), self._pool.lock:
-            reports = [slot.tally.report(slot.handles, slot.delivered()) for slot in self._pool.slots]
-        stats = {}
-        if workers != "per_worker":
-            stats = summarise(reports)
-            stats.update(batches=self._batches, workers=self.num_workers, policy_version=self.policy_version)
-            stats.update(completed=stats["frames"] >= self.total_frames)
-        for i, report in enumerate(reports if workers != "aggregate" else ()):
-            stats.update({f"worker_{i}/{name}": value for name, value in report.items()})
-        return stats
+            for slot in self._pool.slots:
+                slot.count_written_episodes()
+            yield
 
     def plot_timeline(self, batches: int = 20, ax: Any = None) -> Any:
         """Draw when each worker stepped, reset and idled in the last `batches`. Returns the matplotlib figure."""
@@ -349,6 +401,12 @@ class CollectorBase(WorkerAccess, BaseCollector):
         with signals.held(), self._pool.lock, explaining_limits():
             self._pool.check_open()
             yield
+
+    def _drop_undelivered_episodes(self) -> None:
+        if self._plan.format.trajs_per_batch and not self._plan.feed and not self._collecting:
+            self._formatter.drop_episodes()
+            self._unmade.clear()
+            self._ready.clear()
 
     def _refreshes_before_next_step(self) -> bool:
         return self.update_at_each_batch and not self._run.background and not self._collecting

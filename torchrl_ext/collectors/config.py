@@ -115,9 +115,9 @@ def make_plan(create_env_fn: Any, policy: Any, given: Keywords, kind: Kind) -> P
 
 def _factories(factories: Any, workers: int | None, kind: Kind) -> list[Any]:
     if not check.is_sequence(factories):
-        if workers is None:
+        if workers is None and not is_env(factories):
             raise ValueError("pass a list of env factories, one per worker, or one factory and num_workers")
-        factories = [factories] * whole("num_workers", workers, 1)
+        factories = [factories] * (1 if workers is None else whole("num_workers", workers, 1))
     elif not len(factories):
         raise ValueError("create_env_fn is empty; a collector needs at least one worker")
     for factory in factories:
@@ -211,6 +211,7 @@ def _format(given: Keywords, workers: int, kind: Kind) -> Format:
         cat_results=None if cat == "stack" or given.replay_buffer is not None else cat,
         split_trajs=bool(given.split_trajs),
         set_truncated=bool(given.set_truncated),
+        compact_obs=bool(given.compact_obs),
         trajs_per_batch=trajectories,
         traj_format=given.traj_format or "padded",
         postproc=check.callables("postproc", [given.postproc])[0],
@@ -226,7 +227,7 @@ def _feed(given: Keywords) -> Feed | None:
         if segment is not None or given.replay_write_mode:
             raise ValueError("max_segment_length and replay_write_mode need replay_buffer")
         return None
-    shards = list(given.replay_buffer) if isinstance(given.replay_buffer, (list, tuple)) else [given.replay_buffer]
+    shards = list(given.replay_buffer) if check.is_sequence(given.replay_buffer) else [given.replay_buffer]
     if not shards or not all(hasattr(shard, "extend") and hasattr(shard, "sample") for shard in shards):
         raise TypeError("replay_buffer must be a replay buffer, or a list of them")
     return Feed(shards, None if segment is None else whole("max_segment_length", segment, 1))

@@ -49,6 +49,7 @@ class Keywords:
     postproc: Callable[[TensorDictBase], TensorDictBase] | None = None
     split_trajs: bool | None = False
     set_truncated: bool = False
+    compact_obs: bool = False
     cat_results: Literal["stack", 0, -1] | None = None
     trajs_per_batch: int | None = None
     traj_format: Literal["padded", "cat"] | None = None

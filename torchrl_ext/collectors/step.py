@@ -15,7 +15,7 @@ from torchrl.envs import EnvBase
 
 from torchrl_ext._private import entries
 from torchrl_ext.batch import DONE_NAMES, Arrays, Key, as_key, nest, to_numpy
-from torchrl_ext.collectors.protocol.record import Field, Layout, to_leaf, with_classes
+from torchrl_ext.collectors.protocol.record import RETURN, Field, Layout, to_leaf, with_classes
 
 _FEW = 4
 
@@ -101,6 +101,7 @@ class Step:
         self.observations = [as_key(key) for key in env.full_observation_spec.keys(True, True)]
         self.observed = self.observations + [as_key(key) for key in env.done_keys]
         self.outputs = list(self.actions)  # what the policy writes
+        self.add(RETURN, torch.float64)
         if ("done",) not in self.arrays:
             for name in DONE_NAMES:
                 self.add((name,), torch.bool, (1,))
@@ -125,10 +126,9 @@ class Step:
             if (key in self.observed or (("next", *key) in self.rewards and key in self.state))
             and fields.get(("next", *key)) == Field(("next", *key), field.shape, field.dtype)
         ]
-        groups = tuple(sorted(self.groups.items()))
-        return Layout(
-            tuple(fields.values()), tuple(carried), groups, tuple(self.rewards), tuple(sorted(self.classes.items()))
-        )
+        groups, classes = tuple(sorted(self.groups.items())), tuple(sorted(self.classes.items()))
+        repeated = sorted({("next", *key) for key in (*self.observations, *self.state)} - set(self.rewards))
+        return Layout(tuple(fields.values()), tuple(carried), groups, tuple(self.rewards), classes, tuple(repeated))
 
     def seal(self) -> Layout:
         """Fix the keys, and move the arrays into `records`, of shape `[size, record_bytes]`."""

@@ -13,7 +13,7 @@ from torchrl.trainers import BatchSubSampler, ReplayBufferTrainer, Trainer, Valu
 from torchrl.trainers.algorithms import OnPolicyTrainer
 
 from torchrl_ext._private import drop_prefetched, replace_hooks
-from torchrl_ext.batch import CUT, DONE_NAMES, MASK, SHIFTED_VALID, as_key, to_numpy, undo_cuts
+from torchrl_ext.batch import CUT, MASK, SHIFTED_VALID, flags_of, undo_cuts, with_flags
 
 Hook = Callable[..., Any]
 
@@ -57,7 +57,8 @@ def prepare_trainer(trainer: Trainer) -> Trainer:
 def _mask_estimator(estimator: Any) -> None:
     if isinstance(estimator, GAE) and estimator.tensor_keys.valid is None:
         estimator.register_forward_pre_hook(_choose_valid_key)
-    if isinstance(estimator, ValueEstimatorBase) and estimator.shifted:
+    if isinstance(estimator, ValueEstimatorBase):
+        estimator.register_forward_pre_hook(_drop_shifted_valid)
         estimator.register_forward_hook(_restore_shifted_valid)
 
 
@@ -67,10 +68,16 @@ def _choose_valid_key(gae: GAE, args: tuple[Any, ...]) -> None:
     gae.tensor_keys.valid = MASK if masked else None
 
 
+def _drop_shifted_valid(estimator: ValueEstimatorBase, args: tuple[Any, ...]) -> None:
+    """Cuts are all that an estimator needs, and in the exact mask it would take a termination for a truncation."""
+    if args and isinstance(args[0], TensorDictBase) and args[0].get(MASK, None) is not None:
+        args[0].pop(SHIFTED_VALID, None)
+
+
 def _restore_shifted_valid(estimator: ValueEstimatorBase, args: tuple[Any, ...], batch: Any) -> None:
-    """With `shifted=True` an estimator overwrites this key, which is how PPO learns of bubbles."""
-    if isinstance(batch, TensorDictBase) and all(batch.get(k, None) is not None for k in (MASK, SHIFTED_VALID)):
-        valid, mask = batch[SHIFTED_VALID], batch[MASK]
+    """This key is how PPO learns of bubbles. With `shifted=True`, the estimator has marks of its own in it."""
+    if isinstance(batch, TensorDictBase) and (mask := batch.get(MASK, None)) is not None:
+        valid = batch.get(SHIFTED_VALID, mask)
         batch[SHIFTED_VALID] = valid & mask.reshape(*mask.shape, *[1] * (valid.ndim - mask.ndim))
 
 
@@ -100,8 +107,4 @@ def _without_cuts(log: Hook, *args: Any, **kwargs: Any) -> Any:
     batch = args[0]
     if not isinstance(batch, TensorDictBase) or (cut := batch.get(CUT, None)) is None or not cut.any():
         return log(*args, **kwargs)
-    flags = [key for key in map(as_key, batch.keys(True, True)) if key[-1] in DONE_NAMES]
-    batch = batch.copy()
-    for key, array in undo_cuts({key: to_numpy(batch[key]) for key in (CUT, *flags)}).items():
-        batch[key] = batch[key].new_tensor(array)
-    return log(batch, **kwargs)
+    return log(with_flags(batch, undo_cuts(flags_of(batch))), **kwargs)

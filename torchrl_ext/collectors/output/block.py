@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -19,10 +19,13 @@ from torchrl_ext.batch import (
     TRUNCATED,
     WORKER_ID,
     Arrays,
+    Key,
+    allow_cuts,
     cut_rows,
     is_done,
     make_bubbles,
     nest,
+    valid_for_estimators,
 )
 from torchrl_ext.collectors.output.recycler import Recycler
 from torchrl_ext.collectors.protocol.record import Layout, to_leaf, with_classes
@@ -58,13 +61,13 @@ class Block:
             self.arrays[TRUNCATED] = np.zeros_like(self.arrays[DONE])
         return self.arrays
 
-    def cut(self, rows: np.ndarray, columns: np.ndarray) -> None:
-        cut_rows(self._ready_to_cut(), (rows, columns))
+    def cut(self, rows: np.ndarray, columns: np.ndarray, lives: bool = True) -> None:
+        cut_rows(self._ready_to_cut(), (rows, columns), lives)
 
-    def cut_ends(self) -> Block:
+    def cut_ends(self, lives: bool = True) -> Block:
         """Cut every row at its last real step."""
         rows = self.counts.nonzero()[0]
-        self.cut(rows, self.counts[rows] - 1)
+        self.cut(rows, self.counts[rows] - 1, lives)
         return self
 
     def pad(self) -> Block:
@@ -76,7 +79,7 @@ class Block:
             for array in arrays.values():
                 array[rows, columns] = array[rows, last]
             make_bubbles(arrays, real, self.layout.rewards)
-        arrays[SHIFTED_VALID] = real
+        arrays[SHIFTED_VALID] = valid_for_estimators(arrays, real)
         return self
 
     def real(self, chosen: np.ndarray | None = None) -> Block:
@@ -105,14 +108,24 @@ class Block:
         return with_classes(nest(leaves, shape, dict(self.layout.groups)), self.layout.classes)
 
 
-def gather(rows: Sequence[Row], length: int, stacked: bool, memory: Recycler) -> Block:
-    """Copy rows of one layout out of their rings. The result has a leading worker dimension if `stacked`."""
+def gather(
+    rows: Sequence[Row],
+    length: int,
+    stacked: bool,
+    memory: Recycler,
+    end_flags: Collection[Key] = (),
+    compact: bool = False,
+) -> Block:
+    """Copy rows of one layout out of their rings. The result has a leading worker dimension if `stacked`.
+
+    Cuts will set the `end_flags` too. With `compact`, the next observations are left out.
+    """
     layout, sizes = rows[0].layout, [math.prod(row.shape) for row in rows]
     total = sum(sizes)
     arrays = {
         f.key: memory.empty(f.key, (total, length, *f.shape), f.numpy_dtype)
         for f in layout.fields
-        if f.dtype is None or not f.private
+        if (f.dtype is None or not f.private) and not (compact and f.key in layout.repeated)
     }
     counts, first = np.zeros(total, np.int64), 0
     for row, size in zip(rows, sizes):
@@ -129,6 +142,7 @@ def gather(rows: Sequence[Row], length: int, stacked: bool, memory: Recycler) ->
     arrays[MASK] = mask = np.arange(length) < counts[:, None]
     arrays[CUT] = np.zeros((total, length), bool)
     arrays[WORKER_ID] = np.repeat([row.worker for row in rows], np.multiply(sizes, length)).reshape(total, length)
+    allow_cuts(arrays, end_flags)
     block = Block(layout, (len(rows), *rows[0].shape) if stacked else rows[0].shape, arrays, counts)
     # An episode that was abandoned (a restart, new envs) must not seem to run on into the next one.
     ids = arrays[TRAJ_IDS]

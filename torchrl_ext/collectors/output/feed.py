@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from tensordict import TensorDictBase
 
-from torchrl_ext.batch import CUT, EPISODE_STEP, MASK, TRAJ_IDS, WORKER_ID, SequenceSink
+from torchrl_ext.batch import CUT, EPISODE_STEP, MASK, RAISED, TRAJ_IDS, WORKER_ID, SequenceSink
 from torchrl_ext.collectors.output.block import Block
 
 Extend = Callable[[Any, TensorDictBase], Any]  # takes a shard and its steps
@@ -28,6 +28,7 @@ class Feed:
         self.live = all(isinstance(shard, SequenceSink) for shard in shards)  # any process can write
         dims = [getattr(getattr(shard, "storage", None), "ndim", 1) for shard in shards]
         self.keeps_rows = not self.live and max(dims, default=1) > 1  # a stock storage of `[envs, time]`
+        self.in_order = False  # each write goes on where the one before has stopped
         self.next_shard = 0  # counts the episodes dealt; the shard is this modulo their number
         self._dealt: dict[Any, tuple[Any, int]] = {}  # env -> its latest trajectory, and `next_shard` when that began
 
@@ -46,13 +47,13 @@ class Feed:
             return
         if self.max_segment_length:
             self._end_segments(block)
-        if len(self.shards) > 1:
-            shard = self._deal(block)
-            parts = [block.cut_ends().real(shard == i) for i in range(len(self.shards))]
-        elif self.live and not finish and block.arrays[MASK].all():
-            parts = [block]
-        else:
-            parts = [block.cut_ends().real()]
+        if len(self.shards) == 1 and self.live and not finish and block.arrays[MASK].all():
+            extend(self.shards[0], block.tensordict())
+            return
+        if not self.in_order:
+            block.cut_ends()
+        shard = self._deal(block) if len(self.shards) > 1 else None
+        parts = [block.real(None if shard is None else shard == i) for i in range(len(self.shards))]
         for buffer, part in zip(self.shards, parts):
             if part.length:
                 extend(buffer, finish(part.tensordict()) if finish else part.tensordict())
@@ -60,8 +61,10 @@ class Feed:
     def _end_segments(self, block: Block) -> None:
         """A truncation that, unlike a cut, the replay keeps."""
         at = np.nonzero(block.arrays[MASK] & ((block.arrays[EPISODE_STEP] + 1) % self.max_segment_length == 0))
-        block.cut(*at)
-        block.arrays[CUT][at] = False
+        block.cut(at[0], at[1], lives=False)
+        for key, array in block.arrays.items():
+            if key == CUT or key[:2] == RAISED:
+                array[at] = False
 
     def _deal(self, block: Block) -> np.ndarray:
         """The shard of each step; -1 in bubbles."""

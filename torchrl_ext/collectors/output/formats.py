@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import pairwise
@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from tensordict import LazyStackedTensorDict, TensorDictBase
 
-from torchrl_ext.batch import DONE, MASK, TRAJ_IDS, Key, is_done
+from torchrl_ext.batch import CUT, DONE, MASK, TRAJ_IDS, Key, is_done
 from torchrl_ext.collectors.output.block import Block, Row, gather, join
 from torchrl_ext.collectors.output.feed import Extend, Feed, extend_now
 from torchrl_ext.collectors.output.recycler import Recycler
@@ -25,6 +25,7 @@ class Format:
     cat_results: int | None = None
     split_trajs: bool = False
     set_truncated: bool = False
+    compact_obs: bool = False
     trajs_per_batch: int | None = None
     traj_format: str = "padded"
     whole_episodes: bool = False  # only finished episodes are delivered
@@ -40,8 +41,8 @@ class Format:
 class Formatter:
     """Makes batches. It holds unfinished episodes if only whole ones are wanted."""
 
-    def __init__(self, format: Format, length: int, bubbles: bool) -> None:
-        self.format, self.length, self.bubbles = format, length, bubbles
+    def __init__(self, format: Format, length: int, bubbles: bool, end_flags: Collection[Key]) -> None:
+        self.format, self.length, self.bubbles, self.end_flags = format, length, bubbles, end_flags
         self._open: dict[tuple[int, int], list[Block]] = {}
         self._whole: list[Block] = []
         self.memory = Recycler()
@@ -49,20 +50,28 @@ class Formatter:
 
     def release(self) -> None:
         self.memory, self.homes = Recycler(), dict
+        self.drop_episodes()
+
+    def drop_episodes(self) -> None:
         self._open.clear()
         self._whole.clear()
 
+    def pending_frames(self) -> int:
+        """In the unfinished episodes that are held back."""
+        return sum(part.length for parts in list(self._open.values()) for part in parts)
+
     def blocks(self, rows: Sequence[Row]) -> list[Block]:
         """One block for all the rows if they are alike, else one for each."""
+        options = self.memory, self.end_flags, self.format.compact_obs
         if all(
             (row.layout is rows[0].layout or row.layout == rows[0].layout) and row.shape == rows[0].shape
             for row in rows
         ):
-            blocks = [gather(rows, self.length, self.format.worker_dim, self.memory)]
+            blocks = [gather(rows, self.length, self.format.worker_dim, *options)]
         else:
-            blocks = [gather([row], self.length, False, self.memory) for row in rows]
+            blocks = [gather([row], self.length, False, *options) for row in rows]
         for block in blocks if self.format.set_truncated else ():
-            block.cut_ends()
+            block.cut_ends(lives=False)
         return blocks
 
     def batches(self, rows: Sequence[Row]) -> list[Callable[[], TensorDictBase]]:
@@ -110,7 +119,7 @@ class Formatter:
                 raise ValueError("cat_results=0 needs workers with the same keys and shapes")
             block = blocks[0].pad() if self.bubbles else blocks[0]
             return replace(block, shape=(len(rows) * shape[0], *shape[1:]))
-        steps, envs = join([block.cut_ends().real() for block in blocks]), math.prod(shape)
+        steps, envs = join([(b.cut_ends() if self.bubbles else b).real() for b in blocks]), math.prod(shape)
         if envs > 1:
             counts = np.concatenate([block.counts for block in blocks])
             env = np.repeat(np.arange(len(counts)) % envs, counts)
@@ -129,10 +138,10 @@ class Formatter:
                     parts = self._open.pop((row.worker, env), [])
                     parts = parts if parts and parts[0].arrays[TRAJ_IDS][0, 0] == ids[start] else []
                     parts.append(Block(block.layout, (), arrays, np.array([stop - start])))
-                    if is_done(arrays[DONE][0])[-1]:
-                        self._whole.append(join(parts))
-                    else:
+                    if not is_done(arrays[DONE][0])[-1]:
                         self._open[row.worker, env] = parts
+                    elif stop == count or not arrays[CUT][0, -1]:  # a cut at the row's end is `set_truncated`'s
+                        self._whole.append(join(parts))
         size = size or max(len(self._whole), 1)
         ready = len(self._whole) // size * size
         whole, self._whole = self._whole[:ready], self._whole[ready:]
@@ -141,7 +150,7 @@ class Formatter:
     def _trajectories(self, episodes: list[Block]) -> TensorDictBase:
         steps = join(episodes)
         if self.format.traj_format == "cat":
-            return self.finish(steps.tensordict().contiguous())
+            return self.finish(steps.tensordict().exclude(MASK).contiguous())  # to stock, a mask means padded
         lengths = np.array([episode.arrays[MASK].size for episode in episodes])
         return self.finish(steps.regroup(lengths).pad().tensordict())
 

@@ -111,9 +111,15 @@ class RowSlot:
         if self.active is old:
             self._end_turn(old)
             self.stop_awaiting()
+        self.count_written_episodes()
         self.tally.retire(old.control)
         self.example = old.example or self.example
         self.handles[self.handles.index(old)] = self._queue[self._queue.index(old)] = new
+
+    def count_written_episodes(self) -> None:
+        for handle in self.handles:
+            while handle.ended:
+                self.tally.count(handle.ended.popleft())
 
     def stop_awaiting(self) -> None:
         if self.state is RowState.AWAITED:
@@ -134,7 +140,7 @@ class RowSlot:
     def _gather(self, handle: WorkerHandle) -> None:
         stop = self._progress(handle)
         if (stop > handle.taken).any():
-            if not handle.ring:
+            if not handle.ring or self.mode is not Mode.RELAYED:
                 handle.receive()
             assert handle.ring
             self._spans.append(Span(handle.ring, handle.taken, stop))
@@ -182,6 +188,9 @@ class RowSlot:
         frames = sum(held) * (self.envs // len(held))
         self.state, self.target, self._spans, self._held[:] = RowState.EMPTY, 0, [], 0
         self.tally.frames += frames
+        for span in spans if self.mode is Mode.RELAYED else ():
+            self.tally.count(span.episodes())
+        self.count_written_episodes()
         if spans:
             self.latest = spans[-1]
         return spans, frames, min(held) == 0

@@ -109,6 +109,10 @@ class Publisher:
             for worker in workers:
                 self.holdings[worker].pinned = True
 
+    def count_update(self) -> None:
+        for workers in self._groups(range(len(self.holdings)), lambda holding: holding.source):
+            self._put(workers, {}, 1)
+
     def _checked(self, workers: Sequence[int], weights: Weights) -> Weights:
         for worker in workers:
             shapes = self.pool.slots[worker].hello.weight_shapes

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections import deque
 from collections.abc import Collection, Sequence
 from time import monotonic_ns
 from typing import Any
@@ -12,6 +13,7 @@ import numpy as np
 from torchrl_ext.collectors.protocol.control import ControlBlock, Offer
 from torchrl_ext.collectors.protocol.messages import Example, Failure, Hello, Reply, Sealed, WorkerSpec
 from torchrl_ext.collectors.protocol.record import Layout
+from torchrl_ext.collectors.protocol.reports import Ended, Traits
 from torchrl_ext.collectors.protocol.ring import Ring
 from torchrl_ext.collectors.protocol.weights import Weights, WeightStore
 
@@ -49,6 +51,8 @@ class ParentChannel(ABC):
 class WorkerHandle(ABC):
     """One running worker: its control block and ring, and what it has said."""
 
+    traits: Traits  # there by the time of `hello`
+
     def __init__(self, spec: WorkerSpec, layouts: dict[Layout, Layout]) -> None:
         self.spec, self._layouts = spec, layouts
         self.control = ControlBlock()
@@ -56,6 +60,7 @@ class WorkerHandle(ABC):
         self.hello: Hello | None = None
         self.example: Example | None = None
         self.ring: Ring | None = None
+        self.ended: deque[np.ndarray] = deque()  # episodes that its row has yet to count
         self.failure: Failure | None = None
         self.cause: BaseException | None = None  # the failure's exception, if it was raised in this process
         self.failures_before = 0  # in a row, of the workers that this one replaces
@@ -68,6 +73,10 @@ class WorkerHandle(ABC):
             self.control.use_counters(message.counters)
             self.taken = np.zeros(message.counters, np.int64)
             self.hello = message
+        elif isinstance(message, Traits):
+            self.traits = message
+        elif isinstance(message, Ended):
+            self.ended.append(message.episodes)
         elif isinstance(message, Example):
             self.example = Example(self._shared(message.layout), message.arrays)
         elif isinstance(message, Sealed):

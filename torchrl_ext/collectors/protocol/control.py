@@ -33,7 +33,6 @@ import numpy as np
 from torchrl_ext._os import fence, shared_file
 
 MAX_COUNTERS = 1 << 16
-KEPT_RETURNS = 1024
 KEPT_SPANS = 256
 _SHORTEST_SPAN_NS = 500_000
 _REGION_BITS = 28
@@ -107,8 +106,7 @@ class Orders(NamedTuple):
     _IN_USE,  # the offer that its policy has, and may still read from
     _TIMES,  # nanoseconds in each phase
 ) = range(16, 27)
-_RETURNS = _TIMES + len(Phase)
-_SPANS = _RETURNS + KEPT_RETURNS
+_SPANS = _TIMES + len(Phase)
 _DESCRIPTION = _SPANS + 3 * KEPT_SPANS  # text: how the policy and the envs are run
 _STATUS_END = _DESCRIPTION + 256
 # One count for envs that step together, or one each. The parent writes the limit, and the worker the others.
@@ -138,7 +136,6 @@ class ControlBlock:
     def _use(self, memory: mmap.mmap | bytearray) -> None:
         self._words = memoryview(memory).cast("q")  # quick for single words
         self._array = array = np.frombuffer(memory, np.int64)
-        self._returns = array[_RETURNS:_SPANS].view(np.float64)
         self._spans = array[_SPANS:_DESCRIPTION].reshape(-1, 3)
         self._description = array[_DESCRIPTION:_STATUS_END].view(f"S{8 * (_STATUS_END - _DESCRIPTION)}")
         self.use_counters(1)
@@ -307,8 +304,7 @@ class ControlBlock:
         self._words[_STARTED] += 1
         return self._words[_FIRST_EPISODE] + self._words[_STARTED] - 1
 
-    def end_episode(self, total_reward: float) -> None:
-        self._returns[self._words[_FINISHED] % KEPT_RETURNS] = total_reward
+    def end_episode(self) -> None:
         self._words[_FINISHED] += 1
 
     def enter(self, phase: Phase) -> int:
@@ -392,9 +388,6 @@ class ControlBlock:
 
     def time_in(self, phase: Phase, now: int) -> int:
         return self._words[_TIMES + phase] + self.time_so_far(phase, now)
-
-    def returns(self) -> list[float]:
-        return _oldest_first(self._returns, self._words[_FINISHED]).tolist()
 
     def spans(self, now: int) -> list[list[int]]:
         """Recent (phase, start, end) in which the worker was not stepping, the current one included."""

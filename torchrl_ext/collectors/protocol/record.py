@@ -14,6 +14,7 @@ from tensordict import NonTensorData, NonTensorStack, TensorDict
 
 from torchrl_ext.batch import Arrays, Key, to_numpy, to_torch
 
+RETURN = ("collector", "_return")  # of the episode, on its last step
 _ALIGN = 16
 
 
@@ -47,6 +48,8 @@ class Layout:
     groups: tuple[tuple[Key, tuple[int, ...]], ...]
     rewards: tuple[Key, ...]
     classes: tuple[tuple[Key, type], ...]  # groups that are tensorclasses, outermost first
+    repeated: tuple[Key, ...]  # the "next" keys that the following step shows again
+    added: tuple[Key, ...] = ()  # by a hook, after the step was stored; they lie at the record's end
 
     @cached_property
     def dtypes(self) -> dict[Key, torch.dtype | None]:
@@ -61,8 +64,9 @@ class Layout:
         tensors = {field.key: field for field in self.fields if field.dtype is not None}
         now = [tensors.pop(key) for key in self.carried if key in tensors]
         after = [tensors.pop(("next", *field.key)) for field in now]
+        added = [tensors.pop(key) for key in self.added]
         offsets, ends, end = {}, [], 0
-        for block in (now, after, list(tensors.values())):
+        for block in (now, after, list(tensors.values()), added):
             for field in sorted(block, key=lambda field: -field.numpy_dtype.itemsize):
                 offsets[field] = end
                 end += math.prod(field.shape) * field.numpy_dtype.itemsize

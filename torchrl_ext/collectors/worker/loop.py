@@ -19,7 +19,7 @@ from torchrl_ext.collectors.envs.base import Mask
 from torchrl_ext.collectors.output.block import Block, Row, gather
 from torchrl_ext.collectors.output.recycler import Recycler
 from torchrl_ext.collectors.protocol.channel import ParentChannel
-from torchrl_ext.collectors.protocol.control import MAX_COUNTERS, Mode, Phase
+from torchrl_ext.collectors.protocol.control import MAX_COUNTERS, ControlBlock, Mode, Phase
 from torchrl_ext.collectors.protocol.messages import (
     RESET_GRACE_NS,
     VERSION_KEYS,
@@ -31,10 +31,14 @@ from torchrl_ext.collectors.protocol.messages import (
     WorkerSpec,
 )
 from torchrl_ext.collectors.protocol.options import apply_options
+from torchrl_ext.collectors.protocol.record import Layout
+from torchrl_ext.collectors.protocol.reports import Ended
 from torchrl_ext.collectors.protocol.ring import Ring, Span
 from torchrl_ext.collectors.worker.episodes import Episodes
+from torchrl_ext.collectors.worker.hooks import added_fields
 from torchrl_ext.collectors.worker.progress import Apart, Progress, ResetByStep, Together
 from torchrl_ext.collectors.worker.requests import RequestHandler, example_of
+from torchrl_ext.collectors.worker.traits import traits_of
 
 _INSTANT_RESET_NS = 1_000_000  # too quick to be worth putting off until the rest of the group has finished
 _QUICK_RESETS_TRUSTED = 8  # until so many in a row were within the grace, steps are passed on before each reset
@@ -105,6 +109,7 @@ class Worker:
             weight_shapes=handler.weight_shapes(),
             fixed_seeds=driver.fixed_seeds,
         )
+        self.channel.send(traits_of(handler))
         self.channel.send(hello)
 
     def _choose_progress(self) -> Progress:
@@ -193,7 +198,9 @@ class Worker:
 
         control.enter(_STEP)
         driver.step(active)
-        self.progress.store(self.ring or self._seal(), step, active)
+        ring = self.ring or self._seal()
+        ended = self.episodes.ends(active)
+        self.progress.store(ring, step, active)
         self._run_left -= 1
         self._describe_in -= 1
         if self._run_left:
@@ -201,7 +208,7 @@ class Worker:
         else:
             self._end_run()
 
-        ended = self.episodes.advance(active)
+        self.episodes.advance(active)
         step.carry(at)
         driver.carry()
         if driver.resets_on_next_step and self._ended is not None:
@@ -217,16 +224,26 @@ class Worker:
         left = progress.left(orders.limit)
         if self.handler.hooked and (not left or progress.ahead_of(self._shown) >= self.length):
             self._end_rollout()
-        self.control.publish(progress.count)
+        if not self._hook_edits():
+            self.control.publish(progress.count)
         if orders.mode is Mode.RELAYED and left in (0, orders.notify_at):
             self.channel.wake_parent()
 
     def _seal(self) -> Ring:
+        """A hook may still add keys, so until it has run the steps are kept in a ring that the parent does not know."""
         step = self.handler.step
-        sealed = Sealed(step.seal(), step.size, self.length)
+        layout = step.seal()
         self.episodes.bind()
-        self.ring = Ring(self.control, sealed.layout, sealed.envs, sealed.length)
-        self.channel.send(sealed)
+        if self._hook_edits():
+            self.ring = Ring(ControlBlock(), layout, step.size, self.length)
+            return self.ring
+        return self._share_ring(layout)
+
+    def _share_ring(self, layout: Layout) -> Ring:
+        private, self.ring = self.ring, Ring(self.control, layout, self.handler.step.size, self.length)
+        if private:
+            self.ring.take_over(private)
+        self.channel.send(Sealed(layout, self.ring.envs, self.length))
         return self.ring
 
     # Between runs.
@@ -285,9 +302,13 @@ class Worker:
             control.enter(Phase.IDLE)
             if not feed.wait_to_write(patience):
                 return
+        self._end_rollout()
         saved = control.saved()
         if control.begin_write():
-            feed.write(self._block(self._span(saved)))
+            span = self._span(saved)
+            if len(ended := span.episodes()):
+                self.channel.send(Ended(ended))
+            feed.write(self._block(span))
             saved = self.progress.counts
         control.end_write(saved)
         if (saved >= self.orders.limit).any():
@@ -302,17 +323,33 @@ class Worker:
         row = Row(self.spec.worker, span.ring.layout, self.handler.step.shape, [span], filler)
         return gather([row], int((span.stop - span.start).max()), False, self._memory)
 
+    def _hook_edits(self) -> bool:
+        """Whether steps wait for the post-collect hook, whose changes are kept, before they are published."""
+        whole_rows = type(self.progress) is Together and not self.spec.settings.rows_may_be_short
+        return whole_rows and self.handler.post_collect_hook is not None
+
     def _end_rollout(self) -> None:
         """Show the post-collect hook the steps that it has not seen."""
         start, self._shown = self._shown, self.progress.counts
-        if self.handler.post_collect_hook and self.progress.ahead_of(start):
-            span, together = self._span(np.maximum(start, self._shown - self.length)), type(self.progress) is Together
-            block = self._block(span)
-            data = (block if together else block.pad()).tensordict()
-            self.handler.post_collect_hook(data)
+        hook, ring = self.handler.post_collect_hook, self.ring
+        if ring is None or not self.progress.ahead_of(start):
+            return
+        start, layout, is_private = (
+            np.maximum(start, self._shown - self.length),
+            ring.layout,
+            ring.control is not self.control,
+        )
+        if hook:
+            block = self._block(self._span(start))
+            data = (block if type(self.progress) is Together else block.pad()).tensordict()
+            hook(data)
             self.handler.refresh()
-            if together and not self.spec.settings.rows_may_be_short:  # the parent has taken none of them yet
-                span.copy_from(data)
+            layout = added_fields(layout, block.arrays, data, may_add=is_private)
+        if is_private:
+            self._share_ring(layout)
+        if self._hook_edits():
+            self._span(start).copy_from(data)
+        self.control.publish(self.progress.count)
 
     def _load_weights(self) -> None:
         offer, weights = self.channel.claim_weights()

@@ -1,0 +1,31 @@
+"""What the parent needs to know of a worker's envs and policy, and cannot tell from their keys and shapes."""
+
+from __future__ import annotations
+
+from torch.nn.parameter import is_lazy
+from torchrl import modules
+from torchrl.envs import EndOfLifeTransform
+
+from torchrl_ext.batch import as_key, to_numpy
+from torchrl_ext.collectors.envs.state import transforms
+from torchrl_ext.collectors.protocol.reports import Traits
+from torchrl_ext.collectors.worker.requests import RequestHandler
+
+_EXPLORING = (modules.EGreedyModule, modules.AdditiveGaussianModule, modules.OrnsteinUhlenbeckProcessModule)
+
+
+def traits_of(handler: RequestHandler) -> Traits:
+    lives = [own for own in transforms(handler.envs[0]) if isinstance(own, EndOfLifeTransform)]
+    policy = handler.own.module
+    exploration = frozenset(
+        name
+        for prefix, module in policy.named_modules(remove_duplicate=False)
+        if isinstance(module, _EXPLORING)
+        for name, _ in module.named_buffers(prefix, remove_duplicate=False)
+    )
+    small_buffers = {
+        name: to_numpy(buffer).tobytes()
+        for name, buffer in policy.named_buffers(remove_duplicate=False)
+        if not is_lazy(buffer) and not buffer.is_meta and (name in exploration or buffer.numel() <= handler.step.size)
+    }
+    return Traits(frozenset(("next", *as_key(own.eol_key)) for own in lives), exploration, small_buffers)
