@@ -146,6 +146,13 @@ class ChangeReceiver:
         self._kept: set[Attribute] = set()  # state that the caller's policy has changed too
         self._updates = 0
 
+    def copy_for(self, own: PolicyCopy) -> ChangeReceiver:
+        """One for a copy of the policy as it is now."""
+        self.note_state()
+        other = ChangeReceiver(own)
+        other._state, other._kept, other._updates = set(self._state), set(self._kept), self._updates
+        return other
+
     def note_state(self) -> None:
         """Call this before anything but the policy's own calls changes it."""
         self._state.update(self._settings.look())
@@ -169,7 +176,8 @@ class ChangeReceiver:
             elif value is None:
                 vars(own.parts[part]).pop(name, None)
             else:
-                vars(own.parts[part])[name] = loads(value, lambda reference: tables[reference[0]][reference[1]])
+                vars(own.parts[part])[name] = loads(value, lambda found: tables[found[0]][found[1]], own.device)
+        own.to(own.device)
         self.accept()
 
     def _keep(self, part: int, name: str) -> None:

@@ -9,7 +9,7 @@ import select
 import signal
 import socket
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from functools import partial
 from multiprocessing.reduction import DupFd
@@ -22,6 +22,7 @@ from torchrl_ext._private import is_shared_storage, sharing_reducer
 from torchrl_ext.collectors.backends import server
 from torchrl_ext.collectors.backends.launch import WorkerProcess, wait_for_server
 from torchrl_ext.collectors.backends.server import NUMBER
+from torchrl_ext.collectors.inference import server as inference
 from torchrl_ext.collectors.protocol.channel import Backend, ParentChannel, WorkerHandle
 from torchrl_ext.collectors.protocol.control import ControlBlock, Phase
 from torchrl_ext.collectors.protocol.messages import WorkerSpec
@@ -44,8 +45,12 @@ class ProcessBackend(Backend):
         wait_for_server()  # here, where Ctrl-C is not held back
         super().__init__()
         self._woken, self.wake_parent = _wake_up_pipe()
+        # Workers introduce themselves at one end, and wait there while the inference process at the other restarts.
+        self.door: tuple[socket.socket, ...] = ()
 
     def start(self, spec: WorkerSpec) -> WorkerHandle:
+        if spec.served and not self.door:
+            self.door = socket.socketpair()
         return ProcessHandle(spec, self)
 
     def wait(self, handles: Sequence[ProcessHandle], timeout: float) -> None:
@@ -85,6 +90,8 @@ class ProcessBackend(Backend):
         super().close()
         self._woken.close()
         self.wake_parent.close()
+        for end in self.door:
+            end.close()
 
 
 class ProcessHandle(WorkerHandle):
@@ -99,8 +106,11 @@ class ProcessHandle(WorkerHandle):
         self._socket.setblocking(False)
         with far_end:
             fds = [own.fileno() for own in (far_end, self._woken, backend.wake_parent)]
-            passed = map(_Passed, (*fds, self.control.fd, backend.weight_store.fd))
-            self.process = WorkerProcess(target=_main, args=(_Parcel(spec), *passed), name=f"worker {spec.worker}")
+            fds += [self.control.fd, backend.weight_store.fd]
+            if backend.door:
+                fds.append(backend.door[bool(spec.served)].fileno())
+            args = inference.serve if spec.served else serve, _Parcel(spec), *map(_Passed, fds)
+            self.process = WorkerProcess(target=_main, args=args, name=spec.name)
             self.process.start()
 
     def watched(self) -> list[tuple[int, int]]:
@@ -198,8 +208,8 @@ class _Parcel:
 
     def __reduce__(self) -> Any:
         file = io.BytesIO()
-        _SharingPickler(file).dump(self.spec)
-        return bytes, (file.getvalue(),)
+        _SharingPickler(file, self.spec.arrival_device()).dump(self.spec)
+        return bytearray, (file.getvalue(),)
 
 
 class _SharingPickler(Pickler):
@@ -210,9 +220,11 @@ class _SharingPickler(Pickler):
 
 
 class _Channel(ParentChannel):
-    def __init__(self, messages: int, woken: int, wake_parent: int, control: int, weight_store: int) -> None:
-        self.control, self.weight_store = ControlBlock(control), WeightStore(weight_store)
-        self._socket, self._woken = socket.socket(fileno=messages), woken
+    def __init__(
+        self, messages: int, woken: int, wake_parent: int, control: int, weights: int, door: int | None = None
+    ) -> None:
+        self.control, self.weight_store, self.door = ControlBlock(control), WeightStore(weights), door
+        self._socket, self.woken = socket.socket(fileno=messages), woken
         self._requests, self._wake_parent = self._socket.makefile("rb"), io.FileIO(wake_parent, "w")
 
     def send(self, message: Any) -> None:
@@ -226,16 +238,16 @@ class _Channel(ParentChannel):
         _wake(self._wake_parent)
 
     def sleep(self) -> None:
-        if not os.read(self._woken, 4096):
+        if not os.read(self.woken, 4096):
             raise SystemExit("the parent has gone")
         self.control.beat()
 
 
-def _main(spec: bytes, *fds: int) -> None:
+def _main(run: Callable[[bytearray, Any], None], spec: bytearray, *fds: int) -> None:
     channel = _Channel(*fds)
     for number in server.WARNINGS:
         signal.signal(number, partial(_on_signal, channel.control, os.getpid()))
-    serve(spec, channel)
+    run(spec, channel)
 
 
 def _on_signal(control: ControlBlock, worker_pid: int, number: int, _: Any) -> None:

@@ -8,7 +8,6 @@ from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-import cloudpickle
 import numpy as np
 
 from torchrl_ext import _signals as signals
@@ -16,11 +15,23 @@ from torchrl_ext.collectors.parent.row import RowSlot
 from torchrl_ext.collectors.parent.timeouts import Timeouts, logger
 from torchrl_ext.collectors.protocol.channel import Backend, WorkerHandle
 from torchrl_ext.collectors.protocol.control import Mode, Phase
-from torchrl_ext.collectors.protocol.messages import Failure, Reply, Request, Settings, WorkerError, WorkerSpec
+from torchrl_ext.collectors.protocol.devices import CPU
+from torchrl_ext.collectors.protocol.messages import (
+    INFERENCE,
+    Failure,
+    PolicySource,
+    Reply,
+    Request,
+    Settings,
+    WorkerError,
+    WorkerSpec,
+)
+from torchrl_ext.collectors.protocol.pickling import PolicyCopy, dumps_for
 
 MAX_RESTARTS = 5  # in a row, each failing before it has delivered a row or an episode
 
 Place = tuple[int, int]  # a worker, and which of its copies: 0, or a spare
+_INFERENCE: Place = INFERENCE, 0
 
 
 class WorkerPool:
@@ -30,6 +41,8 @@ class WorkerPool:
         self.backend, self.settings, self.restart = backend, settings, restart
         self.slots: list[RowSlot] = []
         self.handles: list[WorkerHandle] = []
+        self.inference: WorkerHandle | None = None  # with `batched_inference`, the process that has the policy
+        self._frames_at_inference_start = 0
         self.lock = threading.RLock()  # held briefly, to change or read the slots, the handles or their weights
         self.closed = False
         self.failed = False  # it cannot go on, and has raised why
@@ -39,6 +52,10 @@ class WorkerPool:
 
     def start(self, specs: Sequence[Sequence[WorkerSpec]], rejoin: bool) -> None:
         """Returns when every env is built. `specs[i]` has worker i's spec and those of its spares."""
+        every = [spec for own in specs for spec in own]
+        if self.settings.batched_inference and any(spec.policy or spec.make_policy for spec in every):
+            self.inference = self.backend.start(_inference_spec(every))
+            specs = [[replace(spec, policy=None, make_policy=None) for spec in own] for own in specs]
         for index, own in enumerate(specs):
             for spec in own:
                 self.handles.append(self.backend.start(spec))
@@ -61,15 +78,21 @@ class WorkerPool:
         for slot in self.slots:
             slot.halt()
         try:
-            self.backend.stop(self.handles, timeout)
+            self.backend.stop(self._processes(), timeout)
         finally:
             with self.lock:
                 for slot in self.slots:
                     slot.release()
-                for handle in self.handles:
+                for handle in self._processes():
                     handle.ring = None
                     handle.control.release()
                 self.backend.close()
+
+    def _processes(self) -> list[WorkerHandle]:
+        return [*self.handles, self.inference] if self.inference else list(self.handles)
+
+    def _handle(self, place: Place) -> WorkerHandle:
+        return self.inference if self.inference and place == _INFERENCE else self.slots[place[0]].handles[place[1]]
 
     def check_open(self) -> None:
         if self.closed or self.backend.interrupted:
@@ -90,7 +113,21 @@ class WorkerPool:
 
     def ask(self, requests: Mapping[Place, Request], remember: Hashable = None) -> dict[Place, Any]:
         """The workers' answers. A restarted worker gets the latest request of each name to `remember` again."""
-        pickled = {place: cloudpickle.dumps(request) for place, request in requests.items()}
+        if self.inference and requests and all(map(_is_for_policy, requests.values())):
+            return self._ask_inference(requests, remember)
+        return self._ask(requests, remember)
+
+    def _ask_inference(self, requests: Mapping[Place, Request], remember: Hashable) -> dict[Place, Any]:
+        """All in one request, so that it sees which workers get the same call."""
+        calls = {}
+        for place, request in requests.items():
+            (path, call), spec = request.args, self._handle(place).spec
+            calls[spec.serial] = call and dumps_for(call, spec.policy_device or CPU)
+        found = self._ask({_INFERENCE: Request("lookup", (path, calls))}, remember)[_INFERENCE]
+        return {place: [value] for place, value in zip(requests, found)}
+
+    def _ask(self, requests: Mapping[Place, Request], remember: Hashable) -> dict[Place, Any]:
+        pickled = {place: _pickled(request, self._handle(place).spec) for place, request in requests.items()}
         asked: dict[Place, tuple[WorkerHandle, int]] = {}
         try:
             while not self._ask_current_workers(pickled, asked):
@@ -102,16 +139,16 @@ class WorkerPool:
                     history = self._history.setdefault(asked[place][0].spec.serial, {})
                     history.pop(remember, None)
                     history[remember] = requests[place]
-        return {place: _unwrap(place[0], answers[place]) for place in requests}
+        return {place: _unwrap(asked[place][0].spec, answers[place]) for place in requests}
 
     def _ask_current_workers(self, pickled: dict[Place, bytes], asked: dict[Place, tuple[WorkerHandle, int]]) -> bool:
         """Send each request that the worker in its place has not had. Returns whether all are answered."""
         answered = True
-        for (worker, copy), request in pickled.items():
-            handle = self.slots[worker].handles[copy]
-            known, number = asked.get((worker, copy), (None, 0))
-            if known is not handle and handle.hello:
-                known, number = asked[worker, copy] = handle, handle.request(request)
+        for place, request in pickled.items():
+            handle = self._handle(place)
+            known, number = asked.get(place, (None, 0))
+            if known is not handle and (handle.hello or handle is self.inference):
+                known, number = asked[place] = handle, handle.request(request)
             answered &= known is handle and handle.answers[number] is not None
         return answered
 
@@ -126,8 +163,9 @@ class WorkerPool:
         """Wait for news from any worker, and deal with failures."""
         self.check_open()
         try:
-            self.backend.wait(self.handles, timeout or self._timeouts.check_every)
-            for handle in list(self.handles):
+            handles = self._processes()
+            self.backend.wait(handles, timeout or self._timeouts.check_every)
+            for handle in handles:
                 self._timeouts.check(handle)
                 if handle.failure:
                     self._replace(handle, handle.failure)
@@ -140,18 +178,22 @@ class WorkerPool:
     def _replace(self, old: WorkerHandle, failure: Failure) -> None:
         spec = old.spec
         if not self.restart or (failure.phase is Phase.WRITE and failure.traceback):  # the replay's, not the worker's
-            raise _error(spec.worker, failure) from old.cause
+            raise _error(spec, failure) from old.cause
         failures = 1 if self._has_worked(old) else old.failures_before + 1
         if failures > MAX_RESTARTS:
-            raise _error(spec.worker, failure, f" (restarted {MAX_RESTARTS} times without progress)") from old.cause
-        logger.warning("restarting %s", _error(spec.worker, failure))
+            raise _error(spec, failure, f" (restarted {MAX_RESTARTS} times without progress)") from old.cause
+        logger.warning("restarting %s", _error(spec, failure))
         history = list(self._history.get(spec.serial, {}).values())
-        if self.seed is not None:
+        if self.seed is not None and not spec.served:
             seed = np.random.SeedSequence([self.seed, spec.serial, spec.restarts + 1]).generate_state(1)
             history.append(Request("seed", (int(seed[0]), False)))
         self.backend.stop([old], 1.0 if failure.traceback else 0)
         new = self.backend.start(replace(spec, restarts=spec.restarts + 1, history=tuple(history)))
         new.failures_before = failures
+        if spec.served:
+            self.inference, self._frames_at_inference_start = new, self.frames()
+            old.control.release()
+            return
         with self.lock:
             new.control.succeed(old.control)
             self.handles[self.handles.index(old)] = new
@@ -159,24 +201,50 @@ class WorkerPool:
         new.wake()
 
     def _has_worked(self, handle: WorkerHandle) -> bool:
+        if handle is self.inference:
+            return self.frames() > self._frames_at_inference_start
         control = handle.control
         steps = control.produced() if self.slots[:1] and self.slots[0].mode is Mode.RELAYED else control.saved()
         return bool(handle.hello and steps.any() and (control.episodes_ended or steps.max() >= handle.hello.length))
 
 
-def _error(worker: int, failure: Failure, note: str = "") -> WorkerError:
+def _inference_spec(specs: Sequence[WorkerSpec]) -> WorkerSpec:
+    sources: dict[Hashable, PolicySource] = {}
+    served = {}
+    for spec in specs:
+        assert not isinstance(spec.policy, PolicyCopy)
+        source = PolicySource(spec.policy, spec.make_policy, spec.policy_device)
+        served[spec.serial] = sources.setdefault((id(source.packed), id(source.factory), source.device), source)
+    settings = replace(specs[0].settings, pre_collect_hook=None, post_collect_hook=None)
+    unused: dict[str, Any] = dict.fromkeys(("make_env", "env_kwargs", "policy", "make_policy", "feed", "gym_registry"))
+    return replace(specs[0], worker=INFERENCE, serial=INFERENCE, settings=settings, served=served, **unused)
+
+
+def _is_for_policy(request: Request) -> bool:
+    return request.method == "lookup" and request.args[0].startswith("policy")
+
+
+def _pickled(request: Request, spec: WorkerSpec) -> bytes:
+    """Its GPU tensors arrive on the device of what they are for."""
+    if _is_for_policy(request) and not spec.settings.in_place:
+        return dumps_for(request, spec.policy_device or (CPU if spec.policy else None))
+    return dumps_for(request, spec.env_device)
+
+
+def _error(spec: WorkerSpec, failure: Failure, note: str = "") -> WorkerError:
     where = "while idle" if failure.phase is Phase.IDLE else f"in its {failure.phase.label}"
-    message = f"worker {worker} failed {where}{note}: {failure.summary}\n\n{failure.traceback}".rstrip()
-    return WorkerError(message, worker, failure.phase.label)
+    message = f"{spec.name} failed {where}{note}: {failure.summary}\n\n{failure.traceback}".rstrip()
+    return WorkerError(message, None if spec.served else spec.worker, failure.phase.label)
 
 
-def _unwrap(worker: int, answer: Reply | Failure | None) -> Any:
+def _unwrap(spec: WorkerSpec, answer: Reply | Failure | None) -> Any:
     if isinstance(answer, Reply):
         return pickle.loads(answer.value)
     assert answer
+    error = _error(spec, answer)
     if answer.summary.startswith("AttributeError"):
-        raise _MissingAttribute(str(_error(worker, answer)), worker, answer.phase.label)
-    raise _error(worker, answer)
+        raise _MissingAttribute(str(error), error.worker, error.phase)
+    raise error
 
 
 class _MissingAttribute(WorkerError, AttributeError):

@@ -44,13 +44,13 @@ class Timeouts:
         self._stopped.set()
 
     def check(self, handle: WorkerHandle) -> None:
-        """Mark the worker as failed if it has timed out. A policy and a write have no limit while they run."""
+        """Mark the worker as failed if it has timed out. A worker's policy and a write have no limit while they run."""
         control, timeout = handle.control, self.timeout
         phase, frozen, now = control.phase, handle.frozen_since(), handle.now()
         if frozen is None and phase is Phase.IDLE:
             return
         since = control.last_sign if frozen is None else frozen
-        if timeout and (frozen is not None or phase not in (Phase.POLICY, Phase.WRITE)):
+        if timeout and (frozen is not None or handle.spec.served or phase not in (Phase.POLICY, Phase.WRITE)):
             self._look_for_suspension(timeout)
             limit = max(timeout, _LEAST_BUILD_TIMEOUT_S) if phase is Phase.BUILD else timeout
             if now - max(since, self._resumed, handle.posted_at) > 1e9 * limit:
@@ -58,4 +58,4 @@ class Timeouts:
         elif now - since > 1e9 * SILENCE_LOGGED_S and abs(self._logged.get(handle.spec.serial, 0) - since) > 1e9:
             self._logged[handle.spec.serial] = since
             where = "frozen" if phase is Phase.IDLE else f"in its {phase.label}"
-            logger.warning("worker %d has been %s for %.0f s", handle.spec.worker, where, (now - since) / 1e9)
+            logger.warning("%s has been %s for %.0f s", handle.spec.name, where, (now - since) / 1e9)

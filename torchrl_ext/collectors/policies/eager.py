@@ -54,12 +54,14 @@ class EagerPolicy(Policy):
     def refresh(self) -> None:
         self._inputs = []
 
+    def take_over(self, known: list[Key]) -> None:
+        """Go on from a first call that another engine has made, when the step's `env_keys` were these."""
+        self._env_keys, self._acted = known, True
+
     def _prepare(self) -> None:
         """Choose how to call the policy as it is now, and on which keys."""
         step, policy = self.step, self.own.policy
-        if not self._env_keys:
-            known = [key for key in step.arrays if key[0] not in ("next", "collector") and key not in step.actions]
-            self._env_keys = [*known, TRAJ_IDS]
+        self._env_keys = self._env_keys or env_keys(step)
         calls = _named_call(policy, step) if self._takes_tensors else _plain_calls(policy)
         read = {key for call in calls or () for key in call[1]}
         if calls and self._plain and all(step.dtypes.get(key, ...) is not None for key in read):
@@ -91,7 +93,7 @@ class EagerPolicy(Policy):
 
     def _compute(self, at: Any, may_compile: bool, given: Values) -> Values:
         if self.device is not None:
-            given = {key: value.to(self.device) for key, value in given.items()}
+            given = {key: self._upload(value) for key, value in given.items()}
         function: Any = _in_turn if self._calls else self._policy
         if self._options is not None and may_compile:
             function = self._maybe_compiled(function)
@@ -111,6 +113,9 @@ class EagerPolicy(Policy):
             for key, value in self.step.leaves(data if result is None else result).items()
             if key not in self._env_keys or (key in self._writable and value is not given[key])
         }
+
+    def _upload(self, value: Any) -> Any:
+        return value.to(self.device)
 
     def _maybe_compiled(self, function: Any) -> Callable[..., Any]:
         if self._calls_before_compiling > 0:
@@ -138,6 +143,12 @@ class EagerPolicy(Policy):
                 step.add(key, value.dtype, value.shape[len(step.shape) :])
         step.outputs, self._acted = list(outputs), True
         self.refresh()
+
+
+def env_keys(step: Step) -> list[Key]:
+    """What a policy is given in its first call."""
+    known = [key for key in step.arrays if key[0] not in ("next", "collector") and key not in step.actions]
+    return [*known, TRAJ_IDS]
 
 
 def _in_turn(calls: list[Call], given: Values, names_extras: bool) -> Values:

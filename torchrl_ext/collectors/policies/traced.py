@@ -12,7 +12,7 @@ from torchrl_ext.collectors.policies.eager import EagerPolicy, Values
 from torchrl_ext.collectors.protocol.messages import Settings
 from torchrl_ext.collectors.protocol.pickling import PolicyCopy
 from torchrl_ext.collectors.step import Step
-from torchrl_ext.collectors.tracing import Tracer
+from torchrl_ext.collectors.tracing import Family, Tracer
 
 _MOST_TRACERS = 64
 
@@ -20,8 +20,9 @@ _MOST_TRACERS = 64
 class TracedPolicy(EagerPolicy):
     """Where some envs idle, each number of active ones has a trace of its own: no row of a batch is made up."""
 
-    def __init__(self, own: PolicyCopy, step: Step, settings: Settings) -> None:
+    def __init__(self, own: PolicyCopy, step: Step, settings: Settings, family: Family | None = None) -> None:
         super().__init__(own, step, settings, None)
+        self._family = family
         self._tracers: dict[int | None, Tracer] = {}  # by the number of active envs; None for all
         self._traced_policy = own.policy
         self._bound: Arrays | None = None  # the program's outputs that `_copies` is for
@@ -53,7 +54,9 @@ class TracedPolicy(EagerPolicy):
                 return super()._outputs(given, at)
             at = at if at is ... else at.copy()  # only its count matters
             compiled, plain = partial(self._compute, at, True), partial(self._compute, at, False)
-            self._tracers[active] = Tracer(compiled, [self.own.policy, self.own.module], recorded=plain)
+            self._tracers[active] = Tracer(
+                compiled, [self.own.policy, self.own.module], recorded=plain, family=self._family
+            )
         return self._tracers[active].call(given)
 
     def _unusable_input(self) -> str | None:
@@ -75,11 +78,11 @@ class TracedPolicy(EagerPolicy):
         super().refresh()
         if self.own.policy is not self._traced_policy:
             self._traced_policy = self.own.policy
-            self.restart()
+            self._tracers.clear()
         for tracer in self._tracers.values():
             tracer.refresh()
 
-    def restart(self) -> None:
+    def restart(self, seed: int) -> None:
         self._tracers.clear()
 
 

@@ -23,6 +23,8 @@ class ParentChannel(ABC):
 
     control: ControlBlock
     weight_store: WeightStore
+    door: int | None = None  # a socket to the inference process, if there is one
+    woken: int  # what `sleep` reads, on a back end that has a door
 
     @abstractmethod
     def send(self, message: Any) -> None: ...

@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
+import traceback
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
+from torchrl_ext._os import advice
 from torchrl_ext.batch import Arrays, Key
 from torchrl_ext.collectors.protocol.control import Phase
-from torchrl_ext.collectors.protocol.pickling import PackedPolicy, PolicyCopy
+from torchrl_ext.collectors.protocol.devices import CPU
+from torchrl_ext.collectors.protocol.pickling import PackedPolicy, PolicyCopy, accelerated_in
 from torchrl_ext.collectors.protocol.record import Layout
 
 # WaitResetCollector waits this long for a worker's resets in one batch, so that quick ones leave no bubble.
 RESET_GRACE_NS = 25_000_000
+INFERENCE = -1
 
 
 class WorkerError(RuntimeError):
@@ -58,9 +62,23 @@ class Request:
     args: tuple[Any, ...] = ()
 
 
+@dataclass(frozen=True, eq=False)
+class PolicySource:
+    """What a worker's policy is made from."""
+
+    packed: PackedPolicy | None
+    factory: Callable[[], Any] | None
+    device: torch.device | None
+
+    def make(self) -> PolicyCopy:
+        if self.packed:
+            return self.packed.unpack(self.device)
+        return PolicyCopy.of(self.factory and self.factory()).to(self.device)
+
+
 @dataclass(frozen=True)
 class WorkerSpec:
-    worker: int
+    worker: int  # INFERENCE for the inference process
     serial: int  # of this process among the collector's `processes`, spares included
     processes: int
     make_env: Any
@@ -76,6 +94,30 @@ class WorkerSpec:
     gym_registry: Mapping[str, bytes]
     restarts: int = 0
     history: tuple[Request, ...] = ()  # what a restarted worker has missed
+    served: Mapping[int, PolicySource] | None = None  # for the inference process: each worker's policy, by serial
+
+    @property
+    def name(self) -> str:
+        return "the inference process" if self.worker == INFERENCE else f"worker {self.worker}"
+
+    def arrival_device(self) -> torch.device | None:
+        """Where the GPU tensors that factories, envs and hooks hold should arrive; None for where they are.
+
+        They can share objects, so all go to one device or none moves. What they build is moved in any case.
+        """
+        if not (
+            torch.cuda.is_initialized() and (self.policy_device or self.env_device or self.make_policy or self.served)
+        ):
+            return None
+        settings, wanted = self.settings, set()
+        for source in set((self.served or {}).values()) or [PolicySource(None, self.make_policy, self.policy_device)]:
+            if held := accelerated_in(source.factory):  # a copy of the learner's policy runs on the CPU, as that does
+                wanted.add(source.device or (CPU if any(type(own) is torch.nn.Parameter for own in held) else None))
+        if accelerated_in((self.make_env, self.env_kwargs)):
+            wanted.add(self.env_device)
+        if not wanted and accelerated_in((settings.init_fn, settings.pre_collect_hook, settings.post_collect_hook)):
+            wanted.add(self.policy_device or self.env_device)
+        return wanted.pop() if len(wanted) == 1 else None
 
 
 @dataclass(frozen=True)
@@ -122,6 +164,11 @@ class Failure:
     summary: str
     traceback: str = ""
     fatal: bool = True
+
+
+def describe(error: BaseException, phase: Phase, fatal: bool = True) -> Failure:
+    summary = traceback.format_exception_only(error)[0].strip() + advice(error)
+    return Failure(phase, summary, "".join(traceback.format_exception(error)), fatal)
 
 
 VERSION_KEYS: tuple[Key, Key] = (("policy_version",), ("next", "policy_version"))

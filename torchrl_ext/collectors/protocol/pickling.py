@@ -9,6 +9,7 @@ import sys
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from importlib import import_module
 from types import FunctionType
 from typing import Any
@@ -17,6 +18,7 @@ import cloudpickle
 import torch
 from torch.nn.parameter import UninitializedBuffer, is_lazy
 
+from torchrl_ext.collectors.protocol import devices
 from torchrl_ext.collectors.protocol.weights import named_tensors
 
 CHANGES = ""  # the entry of a snapshot of weights that has the policy's other changes; no weight has this name
@@ -32,56 +34,74 @@ def is_shared(value: Any) -> bool:
 
 
 class Pickler(cloudpickle.Pickler):
+    """What is on an accelerator travels through the CPU, and comes back on `device` or else where it was."""
+
+    def __init__(self, file: Any, device: torch.device | None = None) -> None:
+        self._device = device
+        super().__init__(file)
+
     def reducer_override(self, value: Any) -> Any:
+        if devices.is_accelerated(value) and (reduced := devices.reduced(value, self._device)) is not NotImplemented:
+            return reduced
         if type(value) is UninitializedBuffer:  # torch's own way brings it back as a parameter
             return UninitializedBuffer, (False, value.device, value.dtype)
         return super().reducer_override(value)
 
 
 class _Referring(Pickler):
-    def __init__(self, file: io.BytesIO, reference: Callable[[Any], Hashable], on_cpu: bool) -> None:
-        self._reference, self._on_cpu = reference, on_cpu
+    def __init__(self, file: io.BytesIO, reference: Callable[[Any], Hashable]) -> None:
+        self._reference = reference
         super().__init__(file)
 
     def persistent_id(self, value: Any) -> Hashable:
         return self._reference(value)
 
-    def reducer_override(self, value: Any) -> Any:
-        if self._on_cpu and type(value) is torch.Tensor and value.device.type not in ("cpu", "meta"):
-            return torch.as_tensor, (value.detach().cpu(),)
-        if self._on_cpu and type(value) is torch.device and value.type not in ("cpu", "meta"):
-            return torch.device, ("cpu",)
-        return super().reducer_override(value)
 
-
-def dumps(value: Any, reference: Callable[[Any], Hashable], on_cpu: bool = True) -> bytes:
-    """Objects for which `reference` is not None are not copied: `loads` looks them up by it.
-
-    With `on_cpu`, tensors and devices move to the CPU, so that unpickling never initialises CUDA.
-    """
+def dumps_for(value: Any, device: torch.device | None) -> bytes:
     file = io.BytesIO()
-    _Referring(file, reference, on_cpu).dump(value)
+    Pickler(file, device).dump(value)
     return file.getvalue()
 
 
-def loads(data: bytes, look_up: Callable[[Any], Any]) -> Any:
+def dumps(value: Any, reference: Callable[[Any], Hashable]) -> bytes:
+    """Objects for which `reference` is not None are not copied: `loads` looks them up by it."""
+    file = io.BytesIO()
+    _Referring(file, reference).dump(value)
+    return file.getvalue()
+
+
+def loads(data: bytes, look_up: Callable[[Any], Any], device: torch.device | None = None) -> Any:
+    """What was on an accelerator comes back on `device`, if there is one."""
+
     class Resolving(pickle.Unpickler):
+        def find_class(self, module: str, name: str) -> Any:
+            found = super().find_class(module, name)
+            return partial(found, to=device) if found is devices.arrive else found
+
         def persistent_load(self, reference: Any) -> Any:
             return look_up(reference)
 
     return Resolving(io.BytesIO(data)).load()
 
 
-def _dumps_except(value: Any, stays: Callable[[Any], bool], on_cpu: bool = False) -> tuple[bytes, list[Any]]:
+def accelerated_in(value: Any) -> list[Any]:
+    """The tensors and devices other than the CPU's that a pickle of this value would hold."""
+    found = []
+    with suppress(Exception):  # whoever pickles it reports that
+        found = dumps_except(value, lambda own: isinstance(own, (torch.Tensor, torch.device)) or is_shared(own))[1]
+    return list(filter(devices.is_accelerated, found))
+
+
+def dumps_except(value: Any, stays: Callable[[Any], bool]) -> tuple[bytes, list[Any]]:
     """The pickle, and the objects that it refers to by their position."""
     kept: dict[int, tuple[int, Any]] = {}
-    data = dumps(value, lambda own: kept.setdefault(id(own), (len(kept), own))[0] if stays(own) else None, on_cpu)
+    data = dumps(value, lambda own: kept.setdefault(id(own), (len(kept), own))[0] if stays(own) else None)
     return data, [own for _, own in kept.values()]
 
 
 def copy_sharing(value: Any) -> Any:
     """A deep copy in which what is shared between processes stays shared."""
-    data, shared = _dumps_except(value, is_shared)
+    data, shared = dumps_except(value, is_shared)
     return loads(data, shared.__getitem__)
 
 
@@ -96,6 +116,7 @@ class PolicyCopy:
     module: torch.nn.Module
     parts: list[Any] = field(default_factory=list)
     shared: Sequence[Any] = ()  # what it holds that is one object for all processes
+    device: torch.device | None = None  # to which it was moved
 
     @classmethod
     def of(cls, policy: Any) -> PolicyCopy:
@@ -105,10 +126,16 @@ class PolicyCopy:
         own.parts = [own, *own.module.modules(), *([owner] if plain_object else [])]
         return own
 
+    def to(self, device: torch.device | None) -> PolicyCopy:
+        if device is not None:
+            self.device = device
+            devices.move_attributes(self.module.to(device), device)
+        return self
+
     def pack(self, share: bool) -> PackedPolicy:
         """Parameters and buffers are always copied, because a worker changes them only whole."""
         weights = set(map(id, named_tensors(self.module).values()))
-        data, shared = _dumps_except(self, lambda own: share and is_shared(own) and id(own) not in weights, on_cpu=True)
+        data, shared = dumps_except(self, lambda own: share and is_shared(own) and id(own) not in weights)
         self.shared = shared
         return PackedPolicy(data, shared)
 
@@ -120,10 +147,11 @@ class PackedPolicy:
     data: bytes
     shared: Sequence[Any]
 
-    def unpack(self) -> PolicyCopy:
-        own: PolicyCopy = loads(self.data, self.shared.__getitem__)
+    def unpack(self, device: torch.device | None) -> PolicyCopy:
+        """Without a device, on the CPU, so that a learner's GPU is not touched."""
+        own: PolicyCopy = loads(self.data, self.shared.__getitem__, device or devices.CPU)
         own.shared = self.shared
-        return own
+        return own.to(device or devices.CPU)
 
 
 def _weights_holder(policy: Any) -> torch.nn.Module:

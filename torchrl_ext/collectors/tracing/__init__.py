@@ -5,6 +5,6 @@ import os
 # ONNX Runtime reads this when it is first imported, which `Tracer` puts off until there is something to run.
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
-from torchrl_ext.collectors.tracing.tracer import Tracer
+from torchrl_ext.collectors.tracing.tracer import Family, Tracer
 
-__all__ = ["Tracer"]
+__all__ = ["Family", "Tracer"]

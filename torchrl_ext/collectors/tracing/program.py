@@ -32,7 +32,7 @@ _LAYERS = (aten.linear, aten.convolution, aten.mm, aten.addmm, aten.bmm)
 class Program:
     """`compute` fills `outputs` and changes no state; `commit` then does. State is read where it lies."""
 
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, may_freeze: bool = True) -> None:
         self.graph, nodes = graph, graph.live_nodes()
         results = {value.root for value in (*graph.outputs.values(), *graph.updates.values(), *graph.guards)}
         used = results | {value.root for node in nodes for value in node.operands()}
@@ -45,7 +45,7 @@ class Program:
         steady = {value for value in self.state if _is_weight(value) and value not in graph.updates}
         self._prelude = _from_weights_alone(nodes, steady)
         nodes = [node for node in nodes if node not in self._prelude]
-        self._stages = _stages(nodes, results, _worth_freezing(nodes, steady))
+        self._stages = _stages(nodes, results, _worth_freezing(nodes, steady) if may_freeze else set())
         self.can_freeze = any(isinstance(stage, Session) and stage.fixed for stage in self._stages)
         self._inputs = [(key, self._array(value)) for key, value in graph.inputs.items() if value in used]
         self.bind()

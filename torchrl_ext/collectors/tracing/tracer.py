@@ -5,7 +5,8 @@ Everything here goes by counts of calls and never by time, so that seeded runs r
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -25,6 +26,15 @@ _CHECKS = 3  # calls in a row on which a trace must agree with the function befo
 _MOST_DISAGREEMENTS = 8  # before such a row. Rounding alone can tip a near tie
 _LONGEST_UNCHECKED = 8192
 _SPARE_DETOURS = 64
+_OWN_SHARE = 16  # a member of a family makes at least one in so many of its warm-up's calls itself
+
+
+@dataclass
+class Family:
+    """Tracers of one function, for inputs of several sizes. They warm up together, and keep no copies of weights."""
+
+    before_translating: Callable[[], Any]
+    eager_calls: int = 0
 
 
 class Tracer:
@@ -35,10 +45,15 @@ class Tracer:
     """
 
     def __init__(
-        self, function: Function, modules: Sequence[Any], enabled: bool = True, recorded: Function | None = None
+        self,
+        function: Function,
+        modules: Sequence[Any],
+        enabled: bool = True,
+        recorded: Function | None = None,
+        family: Family | None = None,
     ) -> None:
         self.function, self.modules, self.enabled = function, modules, enabled
-        self._recorded = recorded or function
+        self._recorded, self._family = recorded or function, family
         self.restart()
 
     def restart(self) -> None:
@@ -83,7 +98,11 @@ class Tracer:
         if self._trace and not self._unchecked:
             return self._check(self._trace, tensors)
         self._eager_calls += 1
-        if self.enabled and not self._reads and self._eager_calls > self._warm_up:
+        calls = self._eager_calls
+        if self._family:
+            self._family.eager_calls += 1
+            calls = min(self._family.eager_calls, _OWN_SHARE * calls)
+        if self.enabled and not self._reads and calls > self._warm_up:
             return self._record(tensors)
         return self.function(tensors)
 
@@ -98,13 +117,15 @@ class Tracer:
         with reads.observe():
             outputs = recorder.record(self._recorded, tensors)
         self._reads = reads
+        if self._family:
+            self._family.before_translating()
         try:
             reads.inspect()
             if recorder.refusal:
                 raise Untraceable(recorder.refusal)
             from torchrl_ext.collectors.tracing.trace import Trace  # which imports ONNX Runtime
 
-            self._trace = Trace(recorder.graph, reads)
+            self._trace = Trace(recorder.graph, reads, may_freeze=self._family is None)
         except Untraceable as refusal:
             self.reason = str(refusal)
         except Exception as error:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from enum import Enum, auto
@@ -14,8 +13,8 @@ import numpy as np
 import torch
 from torchrl.envs import set_exploration_type
 
-from torchrl_ext._os import advice
 from torchrl_ext.collectors.envs.base import Mask
+from torchrl_ext.collectors.inference.client import Client
 from torchrl_ext.collectors.output.block import Block, Row, gather
 from torchrl_ext.collectors.output.recycler import Recycler
 from torchrl_ext.collectors.protocol.channel import ParentChannel
@@ -29,6 +28,7 @@ from torchrl_ext.collectors.protocol.messages import (
     Request,
     Sealed,
     WorkerSpec,
+    describe,
 )
 from torchrl_ext.collectors.protocol.options import apply_options
 from torchrl_ext.collectors.protocol.record import Layout
@@ -64,9 +64,10 @@ class Worker:
     episodes: Episodes
     length: int  # of a row, in steps
 
-    def __init__(self, spec: WorkerSpec, channel: ParentChannel) -> None:
+    def __init__(self, spec: WorkerSpec, channel: ParentChannel, own_process: bool = False) -> None:
         self.spec, self.channel, self.control = spec, channel, channel.control
-        self.handler = RequestHandler(spec, self.control.beat)
+        client = None if channel.door is None else Client(channel.door, self.control, spec.serial)
+        self.handler = RequestHandler(spec, self.control.beat, own_process, client)
         self.state = State.COLD
         self.orders = self.control.read_orders()
         self.ring: Ring | None = None
@@ -352,6 +353,8 @@ class Worker:
         self.control.publish(self.progress.count)
 
     def _load_weights(self) -> None:
+        if self.handler.client:
+            return
         offer, weights = self.channel.claim_weights()
         self.handler.load_weights(weights)
         self.control.use_claimed_weights()
@@ -395,19 +398,14 @@ class Worker:
             self.handler.close()
 
 
-def describe(error: BaseException, phase: Phase, fatal: bool = True) -> Failure:
-    summary = traceback.format_exception_only(error)[0].strip() + advice(error)
-    return Failure(phase, summary, "".join(traceback.format_exception(error)), fatal)
-
-
-def serve(pickled_spec: bytes, channel: ParentChannel) -> None:
+def serve(pickled_spec: bytes | bytearray, channel: ParentChannel) -> None:
     """Run a worker in this thread until it is closed or fails."""
     worker = None
     try:
         spec: WorkerSpec = cloudpickle.loads(pickled_spec)
         torch.set_num_threads(spec.settings.threads)
         apply_options(spec.settings.options)
-        worker = Worker(spec, channel)
+        worker = Worker(spec, channel, own_process=True)
         with worker.modes():
             worker.build()
             while not worker.orders.close:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import random
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from copy import deepcopy
@@ -13,7 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch.nn.parameter import is_lazy
-from torchrl.envs import EnvBase, set_exploration_type
+from torchrl.envs import EnvBase
 from torchrl.modules import RandomPolicy, set_exploration_modules_spec_from_env
 
 from torchrl_ext._private import fetched, resolve, unbound_copy
@@ -23,10 +22,12 @@ from torchrl_ext.collectors.envs import state as env_state
 from torchrl_ext.collectors.envs.base import Driver
 from torchrl_ext.collectors.envs.choose import is_env, make_driver
 from torchrl_ext.collectors.envs.known import same_settings
-from torchrl_ext.collectors.policies.base import NoPolicy, Policy, device_of
+from torchrl_ext.collectors.inference.client import Client, Needs, ServedPolicy
+from torchrl_ext.collectors.policies.base import NoPolicy, Policy, device_of, seed_generators
 from torchrl_ext.collectors.policies.eager import EagerPolicy
 from torchrl_ext.collectors.policies.traced import TracedPolicy
-from torchrl_ext.collectors.protocol.messages import VERSION_KEYS, Example, Settings, WorkerSpec
+from torchrl_ext.collectors.protocol.devices import move_attributes
+from torchrl_ext.collectors.protocol.messages import VERSION_KEYS, Example, PolicySource, Settings, WorkerSpec
 from torchrl_ext.collectors.protocol.pickling import (
     CHANGES,
     PackedPolicy,
@@ -41,8 +42,9 @@ from torchrl_ext.collectors.step import Step
 class RequestHandler:
     """Builds and owns a worker's envs and policy. The methods under "Requests" are what the parent can call."""
 
-    def __init__(self, spec: WorkerSpec, beat: Callable[[], None]) -> None:
-        self.spec = spec
+    def __init__(self, spec: WorkerSpec, beat: Callable[[], None], own_process: bool, client: Client | None) -> None:
+        self.spec, self._own_process = spec, own_process
+        self.client = client  # there if the inference process acts for this worker, and takes its weights
         self.envs: list[Any] = []
         self.closes_envs = True
         self.exploration_type = spec.settings.exploration_type
@@ -56,7 +58,7 @@ class RequestHandler:
     def build(self) -> None:
         spec, settings = self.spec, self.spec.settings
         if not settings.in_place:
-            self._seed_generators(None)
+            seed_generators(None, self._own_process)
         import_gym_registry(spec.gym_registry)
         if spec.feed:
             spec.feed.next_shard = spec.serial
@@ -67,9 +69,14 @@ class RequestHandler:
             env = self._make_env()
             if any(env is other for other in self.envs):
                 raise ValueError("the env factory returned the same env twice; it must build a new one each time")
-            self.envs.append(env.to(spec.env_device) if spec.env_device and isinstance(env, EnvBase) else env)
+            if spec.env_device and isinstance(env, EnvBase):
+                env = env.to(spec.env_device)
+                move_attributes(env, spec.env_device)
+            self.envs.append(env)
         self.driver = self._make_driver(self.envs)
         self.env_layout = Step(self.driver.specs).layout()
+        if self.client:
+            self.client.ask("serve", self.driver.specs.action_spec_unbatched, standing=True)
         self.policy = self._make_policy(self.own, settings)
         self._changes = ChangeReceiver(self.own) if isinstance(spec.policy, PackedPolicy) else None
         self.step, self.acts = self.policy.step, not isinstance(self.policy, NoPolicy)
@@ -83,10 +90,13 @@ class RequestHandler:
         spec = self.spec
         if isinstance(spec.policy, PolicyCopy):
             return spec.policy
-        own = spec.policy.unpack() if spec.policy else PolicyCopy.of(spec.make_policy and spec.make_policy())
-        if spec.policy_device is not None:
-            own.module.to(spec.policy_device)
-        return own
+        if self.client is None:
+            return PolicySource(spec.policy, spec.make_policy, spec.policy_device).make()
+        policy = self.client.join()
+        if not isinstance(policy, Needs):
+            self.client.link.close()
+            self.client = None
+        return PolicyCopy.of(policy)
 
     def _make_env(self) -> Any:
         spec = self.spec
@@ -99,6 +109,8 @@ class RequestHandler:
         step = Step(specs)
         for key in (TRAJ_IDS, EPISODE_STEP, *(VERSION_KEYS if settings.track_policy_version else ())):
             step.add(key, torch.int64)
+        if self.client:
+            return ServedPolicy(own, step, self.client, rehearses=own is not self.own)
         if own.policy is None or _draws_from_env_spec(own.policy, specs):
             return NoPolicy(own, step)
         if isinstance(own.policy, torch.nn.Module):
@@ -120,7 +132,7 @@ class RequestHandler:
         self.needs_reset, self._unused_seed = False, None
 
     def weight_shapes(self) -> dict[str, tuple[int, ...] | None]:
-        return {name: None if is_lazy(t) else tuple(t.shape) for name, t in named_tensors(self.own.module).items()}
+        return self.policy.inspect(_shapes_of)
 
     def load_weights(self, weights: Weights) -> None:
         if self._changes and CHANGES in weights:
@@ -136,20 +148,11 @@ class RequestHandler:
         while self.envs and self.closes_envs:
             _close(self.envs.pop())
 
-    def _seed_generators(self, seed: int | None) -> None:
-        python_seed, numpy_seed, torch_seed = np.random.SeedSequence(seed).generate_state(3).tolist()
-        random.seed(python_seed)
-        np.random.seed(numpy_seed)
-        torch.default_generator.manual_seed(torch_seed)
-        devices = self.spec.policy_device, self.spec.env_device
-        if not self.spec.settings.in_place and any(device and device.type != "cpu" for device in devices):
-            torch.manual_seed(torch_seed)
-
     # Requests.
 
     def seed(self, seed: int, static: bool) -> int:
-        self._seed_generators(seed)
-        self.policy.restart()
+        seed_generators(seed, self._own_process)
+        self.policy.restart(seed)
         self.needs_reset = self.seeded = True
         self._unused_seed = seed, static
         return self.driver.seed(seed, static)
@@ -209,9 +212,8 @@ class RequestHandler:
         return policy.step
 
     def set_exploration_type(self, mode: Any) -> None:
-        """The worker's own block puts the earlier mode back."""
         self.exploration_type = mode
-        set_exploration_type(mode).__enter__()
+        self.policy.set_exploration_type(mode)
 
     def set_hook(self, name: str, hook: Any) -> None:
         setattr(self, name, hook)
@@ -219,13 +221,20 @@ class RequestHandler:
 
     def state_dict(self, with_weights: bool) -> dict[str, Any]:
         envs = [env_state.save(env) for env in self.envs]
-        weights = named_tensors(self.own.module) if with_weights else {}
-        return {"envs": envs, "weights": {name: tensor.detach().cpu() for name, tensor in weights.items()}}
+        return {"envs": envs, "weights": self.policy.inspect(_weights_of) if with_weights else {}}
 
     def load_state_dict(self, envs: list[Any]) -> None:
         self.needs_reset = True
         for env, state in zip(self.envs, envs):
             env_state.load(env, state)
+
+
+def _shapes_of(module: torch.nn.Module) -> dict[str, tuple[int, ...] | None]:
+    return {name: None if is_lazy(tensor) else tuple(tensor.shape) for name, tensor in named_tensors(module).items()}
+
+
+def _weights_of(module: torch.nn.Module) -> Weights:
+    return {name: tensor.detach().cpu() for name, tensor in named_tensors(module).items()}
 
 
 def _draws_from_env_spec(policy: Any, specs: EnvBase) -> bool:

@@ -1,0 +1,1 @@
+"""Batched inference: one process holds the policy, and acts for whichever workers are waiting."""

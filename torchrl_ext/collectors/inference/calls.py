@@ -1,0 +1,223 @@
+"""Answering the workers that wait, in as few calls of the policy as their policies allow."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+from torch.nn.parameter import is_lazy
+
+from torchrl_ext.batch import Arrays
+from torchrl_ext.collectors.inference.engines import SharedHead, eager, make_engine
+from torchrl_ext.collectors.inference.link import Form, over
+from torchrl_ext.collectors.inference.noise import NoiseByWorker
+from torchrl_ext.collectors.inference.replica import Memory, Replica, Sharing
+from torchrl_ext.collectors.inference.seats import Seat, Seats, grouped
+from torchrl_ext.collectors.policies.base import Policy
+from torchrl_ext.collectors.protocol.control import ControlBlock, Phase
+from torchrl_ext.collectors.protocol.messages import Settings
+from torchrl_ext.collectors.protocol.pickling import PolicyCopy
+from torchrl_ext.collectors.step import Step
+
+_SLOW_FIRST_CALLS = 3  # of each size, with a GPU or torch.compile: they load kernels, compile, and record graphs
+_DESCRIBE_EVERY = 16  # calls
+
+
+class Batch:
+    """Room for the rows of all the workers of one kind. Only the pages that are used take memory."""
+
+    def __init__(self, form: Form, workers: int) -> None:
+        self.form, shape = form, form.step.shape
+        self.records = np.zeros((workers * shape[0], *shape[1:], form.layout.record_bytes), np.uint8)
+        self.arrays = form.views(self.records)
+        self.object_outputs = [own.key for own in form.layout.objects if own.key in form.step.outputs]
+
+    def step(self, rows: int) -> Step:
+        step = over(self.form.step, {key: array[:rows] for key, array in self.arrays.items()})
+        step.sealed = True
+        return step
+
+
+@dataclass(eq=False)
+class Call:
+    """One worker's rows. The results replace them in `records` and `objects`."""
+
+    seat: Seat
+    batch: Batch
+    records: np.ndarray
+    seed: int
+    objects: Arrays = field(default_factory=dict)
+    error: Exception | None = None
+
+
+class Batcher:
+    def __init__(self, seats: Seats, settings: Settings, control: ControlBlock) -> None:
+        self._seats, self._settings, self._control = seats, settings, control
+        self.noise: NoiseByWorker | None = None  # once the collector has been seeded
+        self._sizes_run: dict[int, int] = {}  # how often each number of rows was
+        self._descriptions: dict[Replica, str] = {}
+        self._calls = 0
+
+    def _pause(self) -> None:
+        """Give the inference process as long as a constructor gets."""
+        self._control.enter(Phase.BUILD)
+
+    def first_call(self, seat: Seat, step: Step, seed: int, rehearses: bool) -> None:
+        """Alone, because it adds the policy's keys to the step."""
+        replica = seat.replica.freeze()() if rehearses else seat.replica
+        engine = make_engine(replica.own, replica, step, eager(self._settings), self._pause)
+        if rehearses:
+            return engine.act(...)
+        self._act(engine, [seat], [(step.shape[0], seed)], checks=True)
+
+    def groups(self, calls: Sequence[Call]) -> list[list[Call]]:
+        """Those that can be answered together."""
+
+        def key(call: Call) -> Hashable:
+            replica = call.seat.replica
+            return call if replica.origin.sharing is Sharing.NOTHING else (call.batch, self._seats.head_of(replica))
+
+        return grouped(calls, key)
+
+    def run(self, calls: Sequence[Call]) -> None:
+        """An error goes to the workers whose rows cause it. If none does alone, it is raised."""
+        replicas = {call.seat.replica for call in calls}
+        origins = {replica.origin for replica in replicas}
+        whole = len(calls) == 1 or (len(replicas) == 1 and all(own.sharing is Sharing.WHOLE for own in origins))
+        sharing = Sharing.WHOLE if whole else Sharing.HEAD
+        try:
+            self._run(calls, whole)
+        except Exception as error:
+            if len(calls) == 1:
+                calls[0].error = error
+                return
+            for call in calls:
+                self.run([call])
+            if any(call.error for call in calls):
+                return
+            if all(sharing in origin.proven for origin in origins):
+                raise
+            for replica in replicas:
+                self._share_less(
+                    replica, head_is_fit=whole, reason=f"on several workers' rows it raises {error!r:.200}"
+                )
+        else:
+            for origin in origins if len(calls) > 1 else ():
+                origin.proven.add(sharing)
+
+    def _run(self, calls: Sequence[Call], whole: bool) -> None:
+        batch, sizes = calls[0].batch, [len(call.records) for call in calls]
+        ends = list(accumulate(sizes))
+        places = [slice(end - size, end) for size, end in zip(sizes, ends)]
+        for call, place in zip(calls, places):
+            batch.records[place] = call.records
+            for key, value in call.objects.items():
+                batch.arrays[key][place] = value
+        parts = [(size, call.seed) for size, call in zip(sizes, calls)]
+        replica = calls[0].seat.replica
+        engine = self._engine(replica, batch, ends[-1]) if whole else self._shared_head(calls, parts)
+        count = replica.origin.calls
+        self._act(engine, [call.seat for call in calls], parts, checks=not count & (count - 1))
+        for call, place in zip(calls, places):
+            call.records[...] = batch.records[place]
+            call.objects = {key: batch.arrays[key][place].copy() for key in batch.object_outputs}
+
+    def _engine(self, replica: Replica, batch: Batch, rows: int) -> Policy:
+        if (batch, rows) not in replica.engines:
+            engine = make_engine(replica.own, replica, batch.step(rows), self._settings, self._pause)
+            engine.take_over(batch.form.env_keys)
+            replica.engines[batch, rows] = engine
+        return replica.engines[batch, rows]
+
+    def _shared_head(self, calls: Sequence[Call], parts: list[tuple[int, int]]) -> Policy:
+        batch, head, rows = calls[0].batch, self._seats.head_of(calls[0].seat.replica), [own for own, _ in parts]
+        draws = 0  # that the head has made
+
+        def tail(i: int) -> list[Any]:
+            nonlocal draws
+            if self.noise:
+                draws = draws if i else self.noise.draws
+                self.noise.begin([parts[i]], head.device, draws)
+            return calls[i].seat.replica.stages()[1]
+
+        policy = SharedHead(head, batch.form.step.outputs, rows, tail)
+        engine = make_engine(
+            PolicyCopy(policy, policy), head, batch.step(sum(rows)), eager(self._settings), self._pause
+        )
+        engine.take_over(batch.form.env_keys)
+        return engine
+
+    def _act(self, engine: Policy, seats: list[Seat], parts: list[tuple[int, int]], checks: bool) -> None:
+        replica, rows = seats[0].replica, engine.step.size
+        self._sizes_run[rows] = self._sizes_run.get(rows, 0) + 1
+        compiles = self._settings.compile_policy is not None
+        warm_up = (
+            _SLOW_FIRST_CALLS + len(self._seats.by_serial) + (self._settings.compile_policy or {}).get("warmup", 0)
+        )
+        self._control.enter(
+            Phase.BUILD if (compiles or replica.device) and self._sizes_run[rows] <= warm_up else Phase.POLICY
+        )
+        act: Callable[[], None] = lambda: engine.act(...)  # noqa: E731
+        if checks and replica.origin.sharing is not Sharing.NOTHING:
+            with self._looking_for_memory(replica, seats):
+                self._with_noise(act, parts, replica, compiles)
+        else:
+            self._with_noise(act, parts, replica, compiles)
+        replica.origin.calls += 1
+        self._calls += 1
+        if not self._calls % _DESCRIBE_EVERY:
+            self._descriptions.clear()
+
+    def _with_noise(
+        self, act: Callable[[], None], parts: list[tuple[int, int]], replica: Replica, compiles: bool
+    ) -> None:
+        if self.noise is None or compiles:  # torch.compile gives up under a dispatch mode
+            return act()
+        self.noise.begin(parts, replica.device)
+        with self.noise:
+            act()
+
+    @contextmanager
+    def _looking_for_memory(self, replica: Replica, seats: list[Seat]) -> Iterator[None]:
+        """If the call changes the policy's tensors, each worker gets a replica of its own."""
+        origin, own = replica.origin, replica.own
+        if any(map(is_lazy, replica.weights.values())):  # this call makes them
+            yield
+            return
+        others = [seat for seat in self._seats.by_serial.values() if seat.replica is replica and seat not in seats]
+        unused = replica.freeze() if others and not origin.calls else None
+        whole, head = Memory([own.policy, own.module]), Memory(replica.stages()[0])
+        yield
+        if not whole.changed() or (origin.remembers and not head.changed()):
+            return
+        self._share_less(replica, head_is_fit=not head.changed(), reason="it keeps tensors from call to call")
+        origin.remembers = True
+        if unused:
+            for seat in others:
+                seat.replica, seat.offer = unused(), None
+        self._seats.regroup()
+
+    def _share_less(self, replica: Replica, head_is_fit: bool, reason: str) -> None:
+        origin = replica.origin
+        sharing = Sharing.HEAD if head_is_fit and replica.stages()[0] else Sharing.NOTHING
+        if sharing > origin.sharing:
+            origin.sharing, origin.reason = sharing, reason
+            self._descriptions.clear()
+            self._seats.regroup()
+            if sharing is Sharing.NOTHING:
+                logging.getLogger("torchrl_ext").warning(
+                    "batched_inference calls the policy for each worker: %s", reason
+                )
+
+    def describe(self, replica: Replica) -> str:
+        if replica not in self._descriptions:
+            origin, engines = replica.origin, [engine.describe() for engine in replica.engines.values()]
+            engine = min(engines, default="torch (warming up)")  # a traced one, if there is one
+            how = ("batched", "batched up to its last parameters", "not batched")[origin.sharing]
+            self._descriptions[replica] = f"{engine}, {how}" + (f" ({origin.reason})" if origin.reason else "")
+        return self._descriptions[replica]

@@ -1,0 +1,121 @@
+"""Which replica acts for each worker."""
+
+from __future__ import annotations
+
+import time
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from dataclasses import dataclass
+from hashlib import sha256
+from typing import Any, TypeVar
+
+from torchrl_ext.collectors.inference.replica import Replica, with_like_heads
+from torchrl_ext.collectors.protocol.control import ControlBlock, Offer
+from torchrl_ext.collectors.protocol.messages import PolicySource
+from torchrl_ext.collectors.protocol.weights import WeightStore
+
+_T = TypeVar("_T")
+_OFFERING_S = 0.002  # the parent offers one update to its workers in turn
+
+
+@dataclass(eq=False)
+class Seat:
+    """One worker's policy, which outlasts the worker's restarts."""
+
+    replica: Replica
+    history: bytes = b""  # a digest of the calls that have changed it
+    control: ControlBlock | None = None
+    offer: Offer | None = None  # the weights that it has, while its worker's control block holds them
+
+    def has_news(self) -> bool:
+        return self.control is not None and self.control.offered != self.offer and self.control.offered.region >= 0
+
+
+def grouped(items: Iterable[_T], key: Callable[[_T], Hashable]) -> list[list[_T]]:
+    groups = defaultdict(list)
+    for item in items:
+        groups[key(item)].append(item)
+    return list(groups.values())
+
+
+class Seats:
+    """Workers share a replica if their policies have one origin, one history and one snapshot of weights.
+
+    This process claims the weights that workers are offered, in their place and for all at once, so an update to all
+    is loaded once and in place.
+    """
+
+    def __init__(self, sources: Mapping[int, PolicySource], store: WeightStore) -> None:
+        self._store = store
+        replicas = {source: Replica.of(source) for source in dict.fromkeys(sources.values())}
+        self.by_serial = {serial: Seat(replicas[source]) for serial, source in sources.items()}
+        self._heads: dict[Replica, Replica] | None = None
+
+    def replicas(self) -> list[Replica]:
+        return list(dict.fromkeys(seat.replica for seat in self.by_serial.values()))
+
+    def head_of(self, replica: Replica) -> Replica:
+        if self._heads is None:
+            self._heads = with_like_heads(self.replicas())
+        return self._heads[replica]
+
+    def take_weights(self) -> None:
+        seats = self.by_serial.values()
+        if not any(seat.has_news() for seat in seats):
+            return
+        if len({seat.control.offered.region for seat in seats if seat.control}) > len(self.replicas()):
+            time.sleep(_OFFERING_S)
+        claims = {seat: seat.control.claim_weights() for seat in seats if seat.control and seat.has_news()}
+        for seat in seats:
+            if seat.control and seat.control.closing:  # the parent may reuse its regions
+                seat.control = seat.offer = None
+                claims.pop(seat, None)
+        current = {(seat.replica, seat.offer.region) for seat in seats if seat.offer and seat not in claims}
+        for seat, offer in claims.items():
+            seat.offer = offer
+        self.regroup()
+        uploaded: dict[Hashable, Any] | None = {} if len(self.replicas()) > 1 else None
+        for replica, region in {(seat.replica, offer.region) for seat, offer in claims.items()} - current:
+            replica.load(self._store.read(region), uploaded)
+        for seat in claims:
+            assert seat.control
+            seat.control.use_claimed_weights()
+
+    def change(self, seats: list[Seat], calls: list[bytes], apply: Callable[[Replica, bytes], Any]) -> list[Any]:
+        """Apply a pickled call to each seat's policy, once for those that share both. Returns each seat's result."""
+        for seat, call in zip(seats, calls):
+            seat.history = sha256(seat.history + call).digest()
+        self.regroup(apart=seats)
+        results = {}
+        for seat, call in zip(seats, calls):
+            if (replica := seat.replica) not in results:
+                if replica.changes:
+                    replica.changes.note_state()
+                replica.called = True
+                results[replica] = apply(replica, call)
+                if replica.changes:
+                    replica.changes.accept()
+                replica.refresh()
+        found = [results[seat.replica] for seat in seats]
+        self.regroup()
+        return found
+
+    def regroup(self, apart: Iterable[Seat] = ()) -> None:
+        """Copy replicas whose seats have come to differ, and drop those that have become the same as an older one."""
+        apart, seats = set(apart), self.by_serial.values()
+        # Snapshots of `policy` are whole, so a seat whose worker is away can go along with the others meanwhile.
+        along = {seat.replica: seat.offer.region for seat in seats if seat.offer and not seat.replica.origin.rebuild}
+
+        def likeness(seat: Seat) -> Hashable:
+            origin = seat.replica.origin
+            weights = seat.offer.region if seat.offer else along.get(seat.replica, seat.replica)
+            return seat if origin.remembers else (origin, seat.history, weights, seat in apart)
+
+        taken = set()
+        for group in sorted(grouped(seats, likeness), key=len, reverse=True):
+            known = sorted({seat.replica for seat in group}, key=lambda replica: replica.age)
+            replica = next((own for own in known if own not in taken), None) or known[0].freeze()()
+            taken.add(replica)
+            for seat in group:
+                seat.replica = replica
+        self._heads = None
