@@ -149,12 +149,12 @@ def valid_for_estimators(arrays: Arrays, real: np.ndarray) -> np.ndarray:
 
 
 def undo_cuts(arrays: Arrays) -> Arrays:
-    """The same steps with the env's own flags, and no record of raised ones. The input is left as it is."""
-    out = {key: array for key, array in arrays.items() if key[:2] != RAISED}
-    for key in arrays.keys() - out.keys():
-        if key[2:] in out and arrays[key].any():
-            out[key[2:]] = out[key[2:]].copy()
-            out[key[2:]][arrays[key]] = False
+    """The same steps with the env's own flags. The input is left as it is."""
+    out = dict(arrays)
+    for key, raised in arrays.items():
+        if key[:2] == RAISED and key[2:] in out and raised.any():
+            out[key], out[key[2:]] = np.zeros_like(raised), out[key[2:]].copy()
+            out[key[2:]][raised] = False
     cut = arrays.get(CUT)
     if cut is None or not cut.any():
         return out

@@ -3,15 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any
+
+from tensordict import TensorDict
 
 from torchrl_ext._private import resolve
 from torchrl_ext.checks import whole
 from torchrl_ext.collectors import arguments as check
 from torchrl_ext.collectors.parent.pool import WorkerPool
+from torchrl_ext.collectors.parent.run import Run
+from torchrl_ext.collectors.parent.sender import WeightReceiver, WeightSender
 from torchrl_ext.collectors.parent.weights import Publisher
 from torchrl_ext.collectors.protocol.messages import Request
+from torchrl_ext.collectors.protocol.weights import Weights
 
 
 class WorkerAccess:
@@ -20,17 +26,21 @@ class WorkerAccess:
     num_workers: int
     _pool: WorkerPool
     _publisher: Publisher
+    _run: Run
+    _receiver: WeightReceiver | None = None
     _sends_weights: bool
     _batches: int
     _using_pool: Callable[[], AbstractContextManager[Any]]
+    _between_batches: Callable[[], AbstractContextManager[Any]]
     _using_weights: Callable[[], AbstractContextManager[Any]]
     _drop_undelivered_episodes: Callable[[], None]
+    _drop_overlapped_batch: Callable[[], None]
     _refreshes_before_next_step: Callable[[], bool]
 
     def set_seed(self, seed: int, static_seed: bool = False) -> int:
         """Seed every env and each worker's generators, and start new episodes. Returns the next unused seed."""
         seed = whole("seed", seed, 0)
-        with self._using_pool():
+        with self._between_batches():
             self._pool.seed = seed
             for place in self._pool.places():
                 seed = self._pool.ask({place: Request("seed", (seed, static_seed))})[place]
@@ -42,7 +52,7 @@ class WorkerAccess:
         With `trajs_per_batch`, episodes that have not been delivered are dropped, as in TorchRL.
         """
         chosen = check.per_worker("reset_idx", True if reset_idx is None else reset_idx, self.num_workers)
-        with self._using_pool():
+        with self._between_batches():
             self._pool.abandon_episodes(i for i, wanted in enumerate(chosen) if wanted)
             self._drop_undelivered_episodes()
 
@@ -53,7 +63,7 @@ class WorkerAccess:
         the old one's place; it must have the same keys and shapes. None leaves a worker as it is.
         """
         updates = check.callables("update", check.per_worker("update", update, self.num_workers))
-        with self._using_pool():
+        with self._between_batches():
             places = [place for place in self._pool.places() if updates[place[0]]]
             self._pool.ask({place: Request("update_envs", (updates[place[0]],)) for place in places}, remember=object())
 
@@ -79,7 +89,7 @@ class WorkerAccess:
     def _lookup(self, path: str, calls: Sequence[Any] | None) -> list[Any]:
         if path.split(".")[0].split("[")[0] not in ("env", "policy"):
             raise AttributeError(f"a worker has only 'env' and 'policy'; cannot look up {path!r}")
-        with self._using_pool():
+        with self._using_pool() if calls is None else self._between_batches():
             places = self._pool.places(spares=calls is not None)
             sets = any(args or kwargs for args, kwargs in calls or ())  # a call with arguments may set a task
             found = self._pool.ask(
@@ -126,6 +136,8 @@ class WorkerAccess:
         publisher = self._publisher
         each = type(weights) is dict and weights and not any(isinstance(key, str) for key in weights)
         everything = to_all and not prefix and not each and publisher.is_policy(weights)
+        if publisher.delegated and (everything or weights is None):
+            return
         if everything and self._refreshes_before_next_step():
             publisher.promise()
             return
@@ -136,7 +148,20 @@ class WorkerAccess:
             updates = [(self._workers(worker), own) for worker, own in weights.items()]
             publisher.send([update for update in updates if update[0][0] in workers], prefix)
         else:
-            publisher.send([(workers, weights)], prefix)
+            publisher.send([(workers, weights)], prefix, to_all)
+
+    def weight_sender(self) -> WeightSender:
+        """A handle through which a learner in another process on this machine sends weights: `sender.send(module)`.
+
+        From the first send on, the workers follow it instead of `policy`.
+        """
+        if not self._sends_weights:
+            raise ValueError("this collector sends no weights: its weight_sync_schemes has a NoWeightSyncScheme")
+        with self._using_weights():
+            if self._receiver is None:
+                self._receiver = WeightReceiver(partial(_take_sent, self._run, self._publisher))
+                self._run.at_end.append(self._receiver.close)
+            return WeightSender(self._receiver.address)
 
     def _workers(self, ids: Any) -> list[int]:
         if ids is None:
@@ -170,6 +195,15 @@ class WorkerAccess:
     def get_model(self, model_id: str) -> Any:
         """The caller's policy, or a part of it such as "policy.module[0]"."""
         return resolve(self, model_id)
+
+    @property
+    def policy_weights(self) -> TensorDict:
+        """The tensors of `policy`, not copied."""
+        source = self._publisher.holdings[0].source
+        return TensorDict.from_module(source.module).data if source else TensorDict()
+
+    def get_cached_weights(self, model_id: str) -> TensorDict | None:
+        return self.policy_weights if model_id == "policy" else None
 
     def frames_per_batch_worker(self, *, worker_idx: int | None = None) -> int:
         return self._pool.slots[worker_idx or 0].handles[0].spec.frames
@@ -215,9 +249,10 @@ class WorkerAccess:
         shape = len(pool.slots[0].handles), pool.settings.envs_per_worker
         if len(states) != self.num_workers or (len(states[0]["envs"]), len(states[0]["envs"][0])) != shape:
             raise ValueError("this state comes from a collector with other numbers of workers, envs or spares")
-        with self._using_pool():
+        with self._between_batches():
             with self._using_weights():
                 self._publisher.load_state_dict(states)
+            self._drop_overlapped_batch()
             for slot, state in zip(pool.slots, states):
                 slot.tally.frames = state["frames"]
                 slot.tally.episodes, slot.tally.episode_frames = state.get("ended", (0, 0))
@@ -227,3 +262,14 @@ class WorkerAccess:
             pool.ask(loads, remember="state")
             self._batches = state_dict["iter"] + 1
             self._drop_undelivered_episodes()
+
+
+def _take_sent(run: Run, publisher: Publisher, weights: Weights) -> None:
+    """A policy that is used in place is written into only between batches."""
+    pool = run.pool
+    with run.gate.entered() if pool.settings.in_place else nullcontext(), pool.lock:
+        pool.check_open()
+        if pool.failed:
+            raise RuntimeError("the collector has failed")
+        publisher.send([(range(len(pool.slots)), weights)], "", to_all=True)
+        publisher.delegate()

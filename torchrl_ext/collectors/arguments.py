@@ -43,6 +43,12 @@ _ONE_PROCESS: dict[str, tuple[Any, ...]] = {
     "backend": (None, "direct", "inline"),
     "on_failure": (None, "raise"),
 }
+# How stock keywords that are not settings here read as attributes, unless they were given.
+STOCK_ATTRIBUTES = {
+    **dict.fromkeys(("extend_buffer", "reset_when_done", "track_traj_ids"), True),
+    **dict.fromkeys(("cudagraphed_policy", "no_cuda_sync", "return_same_td"), False),
+    **dict.fromkeys(("collector_class", "interruptor", "trajs_per_write", "use_buffers"), None),
+}
 _OWN_TRANSPORT = (MultiProcessWeightSyncScheme, RayWeightSyncScheme, SharedMemWeightSyncScheme)
 
 

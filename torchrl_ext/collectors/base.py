@@ -10,10 +10,10 @@ from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from functools import partial
 from time import monotonic_ns
-from typing import Any, Literal, TypeVar
+from typing import Any, TypeVar
 
 import torch
-from tensordict import TensorDict, TensorDictBase
+from tensordict import TensorDictBase
 from torchrl.collectors import BaseCollector
 from tqdm.auto import tqdm
 
@@ -23,22 +23,25 @@ from torchrl_ext._private import expose_weight_sync_schemes
 from torchrl_ext.checks import whole
 from torchrl_ext.collectors import arguments as check
 from torchrl_ext.collectors.access import WorkerAccess
-from torchrl_ext.collectors.config import Kind, make_backend, make_plan, require_extra
+from torchrl_ext.collectors.config import Kind, make_backend, make_plan
 from torchrl_ext.collectors.keywords import NAMES, Keywords, shows_keywords
+from torchrl_ext.collectors.output.block import Row
 from torchrl_ext.collectors.output.formats import Formatter
 from torchrl_ext.collectors.parent.background import Background, Budget
+from torchrl_ext.collectors.parent.follower import OptimizerFollower
 from torchrl_ext.collectors.parent.pool import WorkerPool
 from torchrl_ext.collectors.parent.run import Run
 from torchrl_ext.collectors.parent.scheduler import Scheduler
-from torchrl_ext.collectors.parent.stats import summarise, take_episodes
+from torchrl_ext.collectors.parent.tender import Tender
 from torchrl_ext.collectors.parent.weights import Publisher
 from torchrl_ext.collectors.protocol.messages import Request
+from torchrl_ext.collectors.reporting import Reporting
 
 _Self = TypeVar("_Self")
 _FREE_TO_SET = ("total_frames", "init_random_frames", "reset_at_each_iter", "update_at_each_batch")
 
 
-class CollectorBase(WorkerAccess, BaseCollector):
+class CollectorBase(WorkerAccess, Reporting, BaseCollector):
     """Each keyword can be read as an attribute. Setting one takes effect, or is refused."""
 
     _kind = Kind()
@@ -55,7 +58,9 @@ class CollectorBase(WorkerAccess, BaseCollector):
         self.reset_at_each_iter, self.update_at_each_batch = given.reset_at_each_iter, given.update_at_each_batch
         self._sends_weights = check.sends_weights(given.weight_sync_schemes)
         self._plan = plan = make_plan(create_env_fn, policy, given, self._kind)
-        self._values = {**vars(given), "create_env_fn": create_env_fn, "policy": policy}
+        self._values = {name: keywords.get(name, default) for name, default in check.STOCK_ATTRIBUTES.items()}
+        self._values.update(vars(given), create_env_fn=create_env_fn, policy=policy)
+        self._values.update(compiled_policy=plan.settings.compile_policy is not None)
         self._values.update(num_workers=len(plan.specs), frames_per_batch=plan.frames_per_batch)
         self.requested_frames_per_batch = plan.frames_per_batch
         expose_weight_sync_schemes(self, given.weight_sync_schemes)
@@ -84,13 +89,18 @@ class CollectorBase(WorkerAccess, BaseCollector):
         plan, pool = self._plan, self._pool
         pool.start(plan.specs, self._kind.rejoin)
         self._scheduler = Scheduler(pool, plan.rule)
-        self._publisher = Publisher(pool, plan.sources)
+        self._publisher = Publisher(
+            pool, plan.sources, check.is_sequence(self.policy_factory) and len(set(plan.sources)) == 1
+        )
         # As in TorchRL, a batch stays on the envs' device unless another is asked for.
         devices = {slot.hello.device for slot in pool.slots} - {torch.device("cpu")}
-        stays = plan.format.device is None and len(devices) == 1 and not plan.feed
+        stays = plan.format.device is None and len(devices) == 1
         format = replace(plan.format, device=devices.pop()) if stays else plan.format
         end_flags = frozenset().union(*(handle.traits.end_flags for handle in pool.handles))
         self._formatter = Formatter(format, self._scheduler.length, self._check_shapes(), end_flags)
+        acting = {handle.spec.policy_device for handle in pool.handles}
+        if len(acting) == 1 and acting != {torch.device("cpu")} and not self.batched_inference:
+            self._formatter.policy_device = acting.pop()
         self._run.at_end += [self._publisher.release, self._formatter.release, self._unmade.clear]
 
     def _check_shapes(self) -> bool:
@@ -127,7 +137,7 @@ class CollectorBase(WorkerAccess, BaseCollector):
         if name in _FREE_TO_SET or name not in vars(self).get("_values", ()):
             super().__setattr__(name, value)
         elif value is not self._values[name]:
-            with self._run.call():
+            with self._between_batches():
                 self._change(name, value)
             self._values[name] = value
 
@@ -178,24 +188,23 @@ class CollectorBase(WorkerAccess, BaseCollector):
                     raise RuntimeError("the collector is making a batch already, in the call that this one interrupts")
                 self._collecting = True
                 try:
-                    self._collect()
+                    self._collect(go_on=self.overlap)
                 finally:
                     self._collecting = False
         return True
 
-    def _collect(self) -> None:
+    def _collect(self, go_on: bool) -> None:
+        """Make the batch that has begun, or a new one. With `go_on`, begin the next."""
+        scheduler, feed = self._scheduler, self._plan.feed
         if not self._unmade:
-            began, scheduler, feed = monotonic_ns(), self._scheduler, self._plan.feed
-            self._tell_feed_the_order()
-            if self.update_at_each_batch and self._sends_weights:
-                with self._pool.lock:
-                    self._publisher.refresh()
-            if not scheduler.has_begun_batch:
-                scheduler.begin_batch(self._random_frames_left() > 0, self.reset_at_each_iter)
+            if not self._is_overlapping():
+                self._begin_batch()
             rows = scheduler.finish_batch()
             self._batches += 1
-            self._times.append((began, monotonic_ns()))
+            self._times.append((scheduler.began, monotonic_ns()))
             self._unmade += [partial(self._formatter.write, feed, rows)] if feed else self._formatter.batches(rows)
+            if self.overlap:
+                self._end_overlap()
             self._run.show_progress()
         while self._unmade:
             try:
@@ -206,6 +215,34 @@ class CollectorBase(WorkerAccess, BaseCollector):
             self._pool.check_open()
             self._ready.append(batch)
             self._unmade.popleft()
+        if go_on and self._pool.frames() < self.total_frames:
+            self._begin_overlap()
+
+    def _begin_batch(self) -> None:
+        """Or take up one that was interrupted."""
+        self._tell_feed_the_order()
+        if self.update_at_each_batch and self._sends_weights:
+            with self._pool.lock:
+                self._publisher.refresh()
+        if not self._scheduler.has_begun_batch:
+            self._scheduler.begin_batch(self._random_frames_left() > 0, self.reset_at_each_iter)
+
+    def _begin_overlap(self) -> None:
+        """The batch keeps the weights that it begins with, so that seeded runs repeat however long training takes."""
+        with self._pool.lock:
+            self._begin_batch()
+            self._publisher.hold_offers_back()
+        if self._kind.spares or self._pool.restart:
+            self._run.tender = Tender(self._scheduler, self._run.gate)
+
+    def _is_overlapping(self) -> bool:
+        return self.overlap and self._scheduler.has_begun_batch and not self._run.background
+
+    def _end_overlap(self) -> None:
+        if self._run.tender:
+            self._run.tender.done.set()
+        with self._pool.lock:
+            self._publisher.make_offers()
 
     def _tell_feed_the_order(self) -> None:
         if feed := self._plan.feed:
@@ -235,6 +272,16 @@ class CollectorBase(WorkerAccess, BaseCollector):
             )
         return math.ceil(self.total_frames / sum(slot.hello.length * slot.envs for slot in slots))
 
+    def fake_tensordict(self) -> TensorDictBase:
+        """Zeros with the keys and shapes of a batch before `postproc`, for preparing storage. No env is stepped."""
+        with self._using_pool():
+            examples = self._pool.ask(dict.fromkeys(self._pool.places(spares=False), Request("example")))
+        if not all(examples.values()):
+            raise RuntimeError("the policy does not run on observations drawn from the env's specs")
+        slots = self._pool.slots
+        rows = [Row(i, own.layout, slots[i].hello.shape, [], own.arrays) for (i, _), own in examples.items()]
+        return self._formatter.stack(rows).zero_()
+
     def __bool__(self) -> bool:
         return True
 
@@ -250,8 +297,8 @@ class CollectorBase(WorkerAccess, BaseCollector):
                 raise RuntimeError('backend="inline" runs in the caller and cannot run free; iterate instead')
             if run.background:
                 return
-            if self._unmade or self._scheduler.has_begun_batch:  # and it was interrupted
-                self._make_ready()
+            if self._unmade or self._scheduler.has_begun_batch:  # it is overlapped, or was interrupted
+                self._collect(go_on=False)
             plan.feed.check_reaches_min_size(self.total_frames - self._frames)
             follows = self.update_at_each_batch and self._sends_weights
             if follows:
@@ -268,8 +315,12 @@ class CollectorBase(WorkerAccess, BaseCollector):
                 on_tick=run.show_progress,
             )
             run.background.start()
-            if follows:
-                run.background.refresh_after_optimizer_steps(partial(_refresh, self._pool, self._publisher))
+            if follows and (sources := [own for own in dict.fromkeys(plan.sources) if own and not own.live]):
+                run.background.follower = OptimizerFollower(sources, partial(_refresh, self._pool, self._publisher))
+
+    def is_running(self) -> bool:
+        """Whether it was started, and has not ended."""
+        return bool(self._run.background and not self._run.background.has_ended)
 
     def pause(self) -> AbstractContextManager[None]:
         """Hold a collector that was started: nothing is written inside the block."""
@@ -285,85 +336,6 @@ class CollectorBase(WorkerAccess, BaseCollector):
             raise AttributeError("this collector has no replay_buffer")
         values = [getattr(shard, attr) for shard in self._plan.feed.shards]
         return sum(values) if attr == "write_count" else values[0]
-
-    # Looking on.
-
-    def episodes(self) -> TensorDict:
-        """The episodes that have ended since the last call: their "return", "length" and "worker_id".
-
-        An episode counts once its last step has been taken for a batch or the replay. Cuts end none.
-        """
-        with self._looking_on():
-            return take_episodes([slot.tally for slot in self._pool.slots])
-
-    def stats(self, workers: Literal["aggregate", "per_worker", "both"] | None = None) -> dict[str, Any]:
-        """Frames, bubbles, episodes and seconds by phase, as scalars: in total, and as "worker_0/frames".
-
-        Args:
-            workers: "aggregate" gives the totals only, and "per_worker" the others only. That and "both" add
-                each worker's latest "episode_returns", as a list.
-        """
-        check.one_of("workers", workers, ("aggregate", "per_worker", "both", None))
-        with self._looking_on():
-            slots = self._pool.slots
-            reports = [slot.tally.report(slot.handles, slot.delivered()) for slot in slots]
-            returns = [list(slot.tally.returns) for slot in slots]
-        stats = {} if workers == "per_worker" else self._with_totals(summarise(reports, returns))
-        for i, report in enumerate(reports if workers != "aggregate" else ()):
-            stats.update({f"worker_{i}/{name}": value for name, value in report.items()})
-            if workers:
-                stats[f"worker_{i}/episode_returns"] = returns[i]
-        return stats
-
-    def _with_totals(self, stats: dict[str, Any]) -> dict[str, Any]:
-        written = stats["trajectory_completed_frames" if self._plan.format.whole_episodes else "frames"]
-        alive = [any(own.hello and not own.failure for own in slot.handles) for slot in self._pool.slots]
-        return {
-            **stats,
-            **({"total_frames": self.total_frames} if self.total_frames < math.inf else {}),
-            "completed": stats["frames"] >= self.total_frames,
-            "batches": self._batches,
-            "requested_frames_per_batch": self.requested_frames_per_batch,
-            "replay_written_frames": written if self._plan.feed else 0,
-            "trajectory_pending_frames": self._formatter.pending_frames(),
-            "workers": self.num_workers,
-            "workers_alive": 0 if self.closed else sum(alive),
-            "policy_version": self.policy_version,
-        }
-
-    @contextmanager
-    def _looking_on(self) -> Iterator[None]:
-        """This waits for nobody, and works after the shutdown too."""
-        self._run.gate.check_process()
-        self._run.raise_background_error()
-        with signals.held(), self._pool.lock:
-            for slot in self._pool.slots:
-                slot.count_written_episodes()
-            yield
-
-    def plot_timeline(self, batches: int = 20, ax: Any = None) -> Any:
-        """Draw when each worker stepped, reset and idled in the last `batches`. Returns the matplotlib figure."""
-        require_extra("matplotlib", "plot", "plot_timeline()")
-        from torchrl_ext.collectors.parent.timeline import plot
-
-        times = list(self._times)[-whole("batches", batches, 1) :]
-        if self._run.background:
-            times = [(self._run.background.began, monotonic_ns())]
-        if not times:
-            raise RuntimeError("there is nothing to draw before the first batch")
-        return plot(self._pool.slots, times, ax)
-
-    def enable_profile(self, **_: Any) -> None:
-        raise NotImplementedError('see stats() and plot_timeline(), or run a profiler with backend="inline"')
-
-    def __repr__(self) -> str:
-        running = [slot.active or slot.handles[0] for slot in self._pool.slots]
-        engines, drivers = zip(*(handle.control.description() for handle in running))
-        return (
-            f"{type(self).__name__}(workers={self.num_workers}, frames_per_batch={self.requested_frames_per_batch}, "
-            f"backend={self.backend!r}, engine={', '.join(dict.fromkeys(engines))!r}, "
-            f"driver={', '.join(dict.fromkeys(drivers))!r})"
-        )
 
     # Ending.
 
@@ -395,6 +367,20 @@ class CollectorBase(WorkerAccess, BaseCollector):
             yield
 
     @contextmanager
+    def _between_batches(self) -> Iterator[None]:
+        """For calls that change envs or policies. An overlapped batch is completed first, and kept."""
+        with self._using_pool():
+            if self._is_overlapping():
+                self._scheduler.hold_batch()
+                self._end_overlap()
+            yield
+
+    def _drop_overlapped_batch(self) -> None:
+        if self._is_overlapping() and not self._collecting:
+            with self._pool.lock:
+                self._scheduler.drop_batch()
+
+    @contextmanager
     def _using_weights(self) -> Iterator[None]:
         """This waits for no worker, and for no other thread's call."""
         self._run.check()
@@ -412,7 +398,7 @@ class CollectorBase(WorkerAccess, BaseCollector):
         return self.update_at_each_batch and not self._run.background and not self._collecting
 
 
-def _refresh(pool: WorkerPool, publisher: Publisher) -> None:
+def _refresh(pool: WorkerPool, publisher: Publisher, look: bool = True) -> None:
     with signals.held(), pool.lock:
         if not pool.closed:
-            publisher.refresh()
+            publisher.refresh(look)

@@ -10,7 +10,6 @@ import torch
 from torchrl.envs import EnvBase
 
 from torchrl_ext._private import transforms_needed
-from torchrl_ext.batch import Key
 from torchrl_ext.checks import whole
 from torchrl_ext.collectors import arguments as check
 from torchrl_ext.collectors.backends.inline import InlineHandle
@@ -19,7 +18,6 @@ from torchrl_ext.collectors.config import Kind
 from torchrl_ext.collectors.envs.choose import is_env
 from torchrl_ext.collectors.keywords import shows_keywords
 from torchrl_ext.collectors.policies.base import device_of
-from torchrl_ext.collectors.worker.requests import RequestHandler
 
 
 class MultiSyncCollector(CollectorBase):
@@ -89,8 +87,7 @@ class Collector(CollectorBase):
         spec, format = self._handle.spec, self._formatter.format
         self._values.update(frames_per_batch=slot.hello.length, policy_device=spec.policy_device)
         self._values.update(env_device=spec.env_device or slot.hello.device, storing_device=format.device)
-        if format.device is None and (device := device_of(self._handler.own.module, spec.policy_device)):
-            self._formatter.homes = partial(_outputs_on, self._handler, device)
+        self._formatter.policy_device = device_of(self._handler.own.module, spec.policy_device)
 
     @property
     def env(self) -> Any:
@@ -145,7 +142,3 @@ def _with_transforms(source: Any, policy: Any, **kwargs: Any) -> Any:
         for transform in transforms_needed(env, policy):
             env = env.append_transform(transform.clone())
     return env
-
-
-def _outputs_on(handler: RequestHandler, device: torch.device) -> dict[Key, torch.device]:
-    return dict.fromkeys(handler.step.outputs, device)

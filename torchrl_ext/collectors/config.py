@@ -6,7 +6,7 @@ import importlib.util
 import math
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -76,7 +76,7 @@ def make_plan(create_env_fn: Any, policy: Any, given: Keywords, kind: Kind) -> P
         raise ValueError("split_trajs cannot go with replay_buffer, which is given real steps only")
     if feed and feed.keeps_rows and (settings.rows_may_be_short or format.whole_episodes or len(feed.shards) > 1):
         raise ValueError("rows of unequal length need a replay_buffer with one-dimensional storage (ndim=1)")
-    direct = bool(feed and feed.live and given.backend == "process" and format == Format())
+    direct = bool(feed and feed.live and given.backend == "process" and replace(format, device=None) == Format())
 
     makers = check.callables("policy_factory", check.per_worker("policy_factory", given.policy_factory, workers))
     policies = check.callables("policy", check.per_worker("policy", policy, workers))
@@ -167,6 +167,8 @@ def _settings(given: Keywords, kind: Kind, preempted: bool) -> Settings:
         raise ValueError('timeout cannot interrupt a worker of backend="inline"')
     if not isinstance(given.track_policy_version, bool):
         raise TypeError("track_policy_version must be True or False; the collector counts the versions")
+    if check.one_of("overlap", given.overlap, (True, False)) and given.backend == "inline":
+        raise ValueError('overlap needs workers that run while the caller trains, which backend="inline" has not')
     if check.one_of("batched_inference", given.batched_inference, (True, False)) and given.backend != "process":
         raise ValueError('batched_inference needs workers in local processes: backend="process"')
     restart = check.one_of("on_failure", given.on_failure, ("raise", "restart")) == "restart"
@@ -184,7 +186,7 @@ def _settings(given: Keywords, kind: Kind, preempted: bool) -> Settings:
         timeout=None if given.timeout is None else float(given.timeout),
         max_frames_per_traj=check.limit("max_frames_per_traj", given.max_frames_per_traj),
         exploration_type=check.exploration_type(given.exploration_type),
-        track_policy_version=given.track_policy_version,
+        track_policy_version=given.track_policy_version or given.overlap,
         compile_policy=check.compile_options(given.compile_policy),
         trust_policy=bool(given.trust_policy),
         threads=whole("num_sub_threads", given.num_sub_threads, 1),
@@ -216,7 +218,7 @@ def _format(given: Keywords, workers: int, kind: Kind) -> Format:
         traj_format=given.traj_format or "padded",
         postproc=check.callables("postproc", [given.postproc])[0],
         post_collect_hook=given.post_collect_hook if kind.in_place else None,
-        device=device if given.replay_buffer is None else None,
+        device=device,
     )
 
 

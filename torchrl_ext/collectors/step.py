@@ -128,7 +128,8 @@ class Step:
         ]
         groups, classes = tuple(sorted(self.groups.items())), tuple(sorted(self.classes.items()))
         repeated = sorted({("next", *key) for key in (*self.observations, *self.state)} - set(self.rewards))
-        return Layout(tuple(fields.values()), tuple(carried), groups, tuple(self.rewards), classes, tuple(repeated))
+        parts = tuple(self.rewards), classes, tuple(repeated), tuple(sorted(self.outputs))
+        return Layout(tuple(fields.values()), tuple(carried), groups, *parts)
 
     def seal(self) -> Layout:
         """Fix the keys, and move the arrays into `records`, of shape `[size, record_bytes]`."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import pairwise
@@ -46,10 +46,11 @@ class Formatter:
         self._open: dict[tuple[int, int], list[Block]] = {}
         self._whole: list[Block] = []
         self.memory = Recycler()
-        self.homes: Callable[[], Mapping[Key, torch.device]] = dict  # keys that go back to the device that made them
+        self.policy_device: torch.device | None = None  # where its outputs go, if the batch has no device
+        self._outputs: tuple[Key, ...] = ()
 
     def release(self) -> None:
-        self.memory, self.homes = Recycler(), dict
+        self.memory = Recycler()
         self.drop_episodes()
 
     def drop_episodes(self) -> None:
@@ -62,6 +63,7 @@ class Formatter:
 
     def blocks(self, rows: Sequence[Row]) -> list[Block]:
         """One block for all the rows if they are alike, else one for each."""
+        self._outputs = rows[0].layout.outputs
         options = self.memory, self.end_flags, self.format.compact_obs
         if all(
             (row.layout is rows[0].layout or row.layout == rows[0].layout) and row.shape == rows[0].shape
@@ -80,10 +82,13 @@ class Formatter:
             return [partial(self._trajectories, episodes) for episodes in self.episodes(rows, size)]
         return [partial(self._batch, rows)]
 
+    def stack(self, rows: Sequence[Row]) -> TensorDictBase:
+        parts = [(block.pad() if self.bubbles else block).tensordict() for block in self.blocks(rows)]
+        return parts[0] if len(parts) == 1 else LazyStackedTensorDict(*parts, stack_dim=0)
+
     def _batch(self, rows: Sequence[Row]) -> TensorDictBase:
         if self.format.stacked:
-            parts = [(block.pad() if self.bubbles else block).tensordict() for block in self.blocks(rows)]
-            return self.finish(parts[0] if len(parts) == 1 else LazyStackedTensorDict(*parts, stack_dim=0))
+            return self.finish(self.stack(rows))
         if self.format.split_trajs:
             steps = join([block.real() for block in self.blocks(rows)])
             return self.finish(steps.regroup(np.diff(_bounds(steps.arrays[TRAJ_IDS][0]))).pad().tensordict())
@@ -104,9 +109,10 @@ class Formatter:
         format = self.format
         if format.device is not None:
             batch = batch.to(format.device)
-        for key, device in self.homes().items():
-            if key in batch.keys(True):
-                batch.set(key, batch.get(key).to(device))
+        elif self.policy_device is not None:
+            for key in self._outputs:
+                if key in batch.keys(True):
+                    batch.set(key, batch.get(key).to(self.policy_device))
         batch = batch if format.postproc is None else format.postproc(batch)
         if format.post_collect_hook:
             format.post_collect_hook(batch)

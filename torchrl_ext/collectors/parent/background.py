@@ -8,13 +8,11 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from enum import Enum, auto
-from typing import Any
-
-from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from torchrl_ext.collectors.output.backlog import Backlog
 from torchrl_ext.collectors.output.block import Row
 from torchrl_ext.collectors.output.feed import Extend, Feed
+from torchrl_ext.collectors.parent.follower import OptimizerFollower
 from torchrl_ext.collectors.parent.gate import Gate
 from torchrl_ext.collectors.parent.row import RowSlot, RowState
 from torchrl_ext.collectors.parent.scheduler import Scheduler
@@ -24,7 +22,6 @@ from torchrl_ext.collectors.protocol.control import Mode
 _TICK_S = 0.02
 _CREDIT_S = 0.25  # how much work a worker that writes for itself is given at a time
 _MOST_ROWS = 1 << 16
-_MOST_TIME_ON_WEIGHTS = 0.05
 
 
 class State(Enum):
@@ -66,8 +63,12 @@ class Background:
         self._state = State.RUNNING
         self._pauses: set[object] = set()  # one for each block that a caller is in
         self._credits = [(1, 0.0)] * len(self.slots)  # rows granted last, and when
-        self._hook: Any = None
+        self.follower: OptimizerFollower | None = None
         self._writing, self._backlog = ExitStack(), Backlog(feed.shards)
+
+    @property
+    def has_ended(self) -> bool:
+        return self._state is State.ENDED
 
     def start(self) -> None:
         self._writing.enter_context(self.feed.writing(max(slot.hello.length * slot.envs for slot in self.slots)))
@@ -81,18 +82,6 @@ class Background:
 
     def start_thread(self) -> None:
         threading.Thread(target=self._run, name="torchrl_ext collector", daemon=True).start()
-
-    def refresh_after_optimizer_steps(self, refresh: Callable[[], None]) -> None:
-        """Only the learner's thread can tell when its weights are whole: just after an optimizer's step."""
-        not_before = 0.0
-
-        def hook(*_: Any) -> None:
-            nonlocal not_before
-            if (began := time.monotonic()) >= not_before and not self.pool.closed and self._gate.is_ours:
-                refresh()
-                not_before = began + (time.monotonic() - began) / _MOST_TIME_ON_WEIGHTS
-
-        self._hook = register_optimizer_step_post_hook(hook)
 
     @contextmanager
     def pause(self) -> Iterator[None]:
@@ -136,8 +125,8 @@ class Background:
 
     def stop(self) -> None:
         """Write the unfinished rows too. Workers that write for themselves do so as they close."""
-        if self._hook:
-            self._hook.remove()
+        if self.follower:
+            self.follower.stop()
         self._halt(State.ENDED)
         if self._write and not self._pauses and not self.pool.failed:
             self._hand_in(self.slots, halt=True)
@@ -163,6 +152,8 @@ class Background:
 
     def tick(self) -> None:
         self._end_pause()
+        if self.follower:
+            self.follower.tick()
         if self._state is State.PAUSED:
             self.scheduler.poll(_TICK_S)
         elif self._state is State.RUNNING:

@@ -180,16 +180,18 @@ class RowSlot:
         resetting = handle.control.time_in(Phase.RESET, handle.now()) - self._reset_before if handle else 0
         return self._vacant_for + resetting
 
-    def take(self) -> tuple[list[Span], int, bool]:
+    def take(self, counts: bool = True) -> tuple[list[Span], int, bool]:
         """The row's steps, their number of frames, and whether some env has none."""
         if self.active:
             self._gather(self.active)
         spans, held = self._spans, self._held.tolist()
         frames = sum(held) * (self.envs // len(held))
         self.state, self.target, self._spans, self._held[:] = RowState.EMPTY, 0, [], 0
-        self.tally.frames += frames
-        for span in spans if self.mode is Mode.RELAYED else ():
-            self.tally.count(span.episodes())
+        if counts:
+            self.tally.frames += frames
+        if counts and self.mode is Mode.RELAYED:
+            for span in spans:
+                self.tally.count(span.episodes())
         self.count_written_episodes()
         if spans:
             self.latest = spans[-1]

@@ -13,6 +13,7 @@ from torchrl_ext._os import explained
 from torchrl_ext.collectors.parent.background import Background
 from torchrl_ext.collectors.parent.gate import Gate
 from torchrl_ext.collectors.parent.pool import WorkerPool
+from torchrl_ext.collectors.parent.tender import Tender
 from torchrl_ext.collectors.protocol.messages import WorkerError
 
 _LEAST_PATIENCE_S = 1.0  # with another thread's call, which ends at once unless an env hangs in it
@@ -25,6 +26,7 @@ class Run:
         self.raises_causes = raises_causes  # in place of the `WorkerError`s around them
         self.pool, self.gate = pool, Gate()
         self.background: Background | None = None
+        self.tender: Tender | None = None  # of the latest overlapped batch
         self.bar: Any = None
         self.at_end: list[Callable[[], Any]] = []  # what frees memory
 
@@ -50,7 +52,7 @@ class Run:
         self.pool.check_open()
 
     def raise_background_error(self) -> None:
-        background = self.background
+        background = self.background or self.tender
         if background and background.error:
             self.stop()
             error, background.error = background.error, None
@@ -63,7 +65,7 @@ class Run:
 
     def abandon(self) -> None:
         """When the collector is dropped, which can be in the middle of anything: of a replay's `sample`, say."""
-        if self.background and not multiprocessing.util.is_exiting():
+        if (self.background or self.tender) and not multiprocessing.util.is_exiting():
             threading.Thread(target=self.stop, name="torchrl_ext shutdown", daemon=False).start()
         else:
             self.stop()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from time import monotonic_ns
 
 from torchrl_ext._os import memory_bytes
 from torchrl_ext.collectors.output.block import Row
@@ -54,6 +55,8 @@ class Scheduler:
         self.pool, self.slots, self.rule = pool, pool.slots, rule
         self.length = max(slot.hello.length for slot in self.slots)  # of a batch, in steps
         self._layouts_checked = -1
+        self.began = 0  # when the latest batch did
+        self._held = False  # the batch is complete, and waits in the rings
         self._check_memory()
 
     def begin(self, slot: RowSlot, random: bool, reset: bool, rows: int = 1) -> None:
@@ -91,17 +94,33 @@ class Scheduler:
         return self.slots[0].state is not RowState.EMPTY
 
     def begin_batch(self, random: bool, reset: bool) -> None:
+        self.began = monotonic_ns()
         for slot in self.slots:
             self.begin(slot, random, reset)
+
+    def _wait_until_due(self) -> None:
+        slots = self.slots
+        while not self._held and not (self.rule.is_due(slots) and all(map(self._can_show, slots))):
+            self.poll(_RESET_CHECK_S if self.rule.wait_reset or not all(slot.active for slot in slots) else None)
+
+    def hold_batch(self) -> None:
+        """Wait until it is due, and stop the workers. `finish_batch` then takes it at once."""
+        self._wait_until_due()
+        for slot in self.slots:
+            slot.halt()
+        self._held = True
+
+    def drop_batch(self) -> None:
+        """Forget one that is held."""
+        for slot in self.slots:
+            slot.take(counts=False)
+        self._held = False
 
     def finish_batch(self) -> list[Row]:
         """Wait until it is due."""
         slots = self.slots
-        while True:
-            self.poll(_RESET_CHECK_S if self.rule.wait_reset or not all(slot.active for slot in slots) else None)
-            if self.rule.is_due(slots) and all(map(self._can_show, slots)):
-                break
-        finished = self.finish(slots, halt=True)
+        self._wait_until_due()
+        finished, self._held = self.finish(slots, halt=True), False
         for slot, (_, frames) in zip(slots, finished):
             slot.tally.bubble_frames += self.length * slot.envs - frames
         return [row for row, _ in finished]

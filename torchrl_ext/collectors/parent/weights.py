@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import torch
 from tensordict import TensorDictBase
 
+from torchrl_ext.batch import to_numpy
 from torchrl_ext.collectors.changes import PolicyChanges
 from torchrl_ext.collectors.parent.pool import WorkerPool
 from torchrl_ext.collectors.protocol.control import Offer
@@ -18,19 +19,19 @@ from torchrl_ext.collectors.protocol.pickling import CHANGES
 from torchrl_ext.collectors.protocol.weights import Weights, named_tensors
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Source:
     """The caller's policy."""
 
     module: torch.nn.Module
     changes: PolicyChanges | None = None  # None if the workers' policies are not copies of it
     live: bool = False  # the worker runs this very module, so weights are written into it and not sent
+    seen: Weights = field(default_factory=dict)  # its tensors at the latest look
 
-    def weights(self) -> Weights:
-        """Looking for them also takes note of the policy's other changes."""
-        if self.changes is None:
-            return {} if self.live else named_tensors(self.module)
-        return self.changes.poll()
+    def look(self) -> None:
+        """Find the weights, and take note of the policy's other changes."""
+        if not self.live:
+            self.seen = named_tensors(self.module) if self.changes is None else self.changes.poll()
 
 
 @dataclass
@@ -47,26 +48,62 @@ class Publisher:
     Call its methods with the pool's lock, and with signals held.
     """
 
-    def __init__(self, pool: WorkerPool, sources: Sequence[Source | None]) -> None:
+    def __init__(self, pool: WorkerPool, sources: Sequence[Source | None], own_exploration: bool) -> None:
         self.pool = pool
+        self.delegated = False  # a `WeightSender` has taken the policy's place
+        self._actors_own = _exploration_buffers(pool, sources[0]) if own_exploration else frozenset()
+        self._held_back: set[int] | None = None  # during an overlapped batch: the workers whose offers wait
         self.holdings = [_Holding(source) for source in sources]
         self._stored: dict[int | None, Weights] = {None: {}}
         self._changes_sent: dict[int | None, torch.Tensor | None] = {None: None}  # by region
         self._promised = False
         self.follow([i for i, source in enumerate(sources) if source is not None], step=0)
 
-    def refresh(self) -> None:
-        """Send the policy to the workers that follow it, if it has changed."""
+    def refresh(self, look: bool = True) -> None:
+        """Send the policy to the workers that follow it, if it has changed. Without `look`, its known tensors."""
         if self.catch_up():
             return
         following = [i for i, own in enumerate(self.holdings) if own.source and not (own.pinned or own.source.live)]
         for workers in self._groups(following, lambda holding: (holding.source, holding.region)):
             holding = self.holdings[workers[0]]
             assert holding.source
-            current, stored = holding.source.weights(), self._stored[holding.region]
+            current, stored = self._weights_of(holding.source, look), self._stored[holding.region]
             same = _changes_of(holding.source) is self._changes_sent[holding.region]
             if not same or not all(torch.equal(tensor.cpu(), stored[name]) for name, tensor in current.items()):
                 self._put(workers, self._checked(workers, current), 1)
+
+    def _weights_of(self, source: Source, look: bool = True) -> Weights:
+        if look:
+            source.look()
+        return self._shared_part(source.seen)
+
+    def _shared_part(self, weights: Weights) -> Weights:
+        """Actors keep their own exploration, unless nothing else is sent."""
+        if not self._actors_own or weights.keys() <= self._actors_own:
+            return weights
+        return {name: tensor for name, tensor in weights.items() if name not in self._actors_own}
+
+    def delegate(self) -> None:
+        self.delegated, self._promised = True, False
+
+    def hold_offers_back(self) -> None:
+        """Updates are stored and counted as usual, but reach no worker until `make_offers`."""
+        self._held_back = set()
+
+    def make_offers(self) -> None:
+        workers, self._held_back = self._held_back, None
+        for worker in workers or ():
+            self._offer(worker)
+
+    def _offer(self, worker: int) -> None:
+        if self._held_back is not None:
+            self._held_back.add(worker)
+            return
+        holding, handles = self.holdings[worker], self.pool.slots[worker].handles
+        assert holding.region is not None
+        for handle in handles:
+            handle.control.offer_weights(Offer(holding.region, holding.version))
+        self.pool.backend.announce_weights(handles)
 
     def promise(self) -> None:
         """An update from the policy to all, whose copy is left to `catch_up`: the next batch would repeat it."""
@@ -85,7 +122,7 @@ class Publisher:
         source = self.holdings[0].source
         if source is None or any(holding.source is not source for holding in self.holdings):
             return False
-        own, given = named_tensors(source.module), {} if weights is None else _flatten(weights, "")
+        own, given = named_tensors(source.module), {} if weights is None else flatten_weights(weights, "")
         return all(name in own and own[name].data_ptr() == tensor.data_ptr() for name, tensor in given.items())
 
     def follow(self, workers: Iterable[int], step: int = 1) -> None:
@@ -94,18 +131,18 @@ class Publisher:
             source = self.holdings[group[0]].source
             if source is None and self.pool.slots[group[0]].hello.weight_shapes:
                 raise ValueError("the policy comes from policy_factory, so pass the weights to send")
-            self._put(group, self._checked(group, source.weights()) if source else {}, step)
+            self._put(group, self._checked(group, self._weights_of(source)) if source else {}, step)
             for worker in group:
                 self.holdings[worker].pinned = False
 
-    def send(self, updates: Sequence[tuple[Sequence[int], Any]], prefix: str) -> None:
+    def send(self, updates: Sequence[tuple[Sequence[int], Any]], prefix: str, to_all: bool = False) -> None:
         """Send each set of weights to its workers, where they stay. If any set is wrong, none is sent."""
-        checked = [(workers, self._checked(workers, _flatten(given, prefix))) for workers, given in updates]
+        checked = [(workers, self._checked(workers, flatten_weights(given, prefix))) for workers, given in updates]
         for source in {self.holdings[worker].source for workers, _ in checked for worker in workers}:
             if source and source.changes:
                 source.changes.poll()
         for workers, weights in checked:
-            self._put(workers, weights, 1)
+            self._put(workers, self._shared_part(weights) if to_all else weights, 1)
             for worker in workers:
                 self.holdings[worker].pinned = True
 
@@ -145,15 +182,14 @@ class Publisher:
         for group in self._groups(workers, lambda holding: (kept(holding), id(_changes_of(holding.source)))):
             changes = _changes_of(self.holdings[group[0]].source)
             whole = {**self._stored[kept(self.holdings[group[0]])], **weights}
-            held = set().union(*(handle.control.regions_held() for handle in pool.handles))
+            held = {holding.region for holding in self.holdings if holding.region is not None}
+            held.update(*(handle.control.regions_held() for handle in pool.handles))
             region, stored = pool.backend.store_weights(whole if changes is None else {**whole, CHANGES: changes}, held)
             self._stored[region], self._changes_sent[region] = {name: stored[name] for name in whole}, changes
             for worker in group:
                 holding = self.holdings[worker]
                 holding.region, holding.version = region, holding.version + step
-                for handle in pool.slots[worker].handles:
-                    handle.control.offer_weights(Offer(region, holding.version))
-                pool.backend.announce_weights(pool.slots[worker].handles)
+                self._offer(worker)
 
     def release(self) -> None:
         self._stored.clear()
@@ -167,6 +203,8 @@ class Publisher:
                 copies[key] = {name: tensor.detach().to("cpu", copy=True) for name, tensor in weights.items()}
             return copies[key]
 
+        for i in own.keys() & (self._held_back or ()):
+            own = {**own, i: {**own[i], **copy(self.holdings[i].region, self._stored[self.holdings[i].region])}}
         return [
             {
                 "policy": copy(id(h.source), named_tensors(h.source.module)) if h.source is not None else {},
@@ -187,6 +225,19 @@ class Publisher:
             self._put([worker], state["weights"], 0)
 
 
+def _exploration_buffers(pool: WorkerPool, source: Source | None) -> frozenset[str]:
+    """The small buffers in which the factories' policies differ from each other or, in TorchRL's, from `policy`."""
+    traits, given = [handle.traits for handle in pool.handles], named_tensors(source.module) if source else {}
+    names = set()
+    for name in {name for own in traits for name in own.small_buffers}:
+        values = {own.small_buffers.get(name) for own in traits}
+        if name in given and any(name in own.exploration for own in traits):
+            values.add(to_numpy(given[name]).tobytes())
+        if len(values) > 1:
+            names.add(name)
+    return frozenset(names)
+
+
 def _changes_of(source: Source | None) -> torch.Tensor | None:
     return source.changes.packed if source and source.changes else None
 
@@ -197,7 +248,7 @@ def _copy_into(module: torch.nn.Module, weights: Weights) -> None:
             tensor.detach().copy_(weights[name].detach())
 
 
-def _flatten(weights: Any, prefix: str) -> dict[str, torch.Tensor]:
+def flatten_weights(weights: Any, prefix: str) -> dict[str, torch.Tensor]:
     """A module, a tensordict or a state dict, as tensors by dotted name."""
     if isinstance(weights, torch.nn.Module) and not isinstance(weights, TensorDictBase):
         weights = named_tensors(weights)
@@ -208,5 +259,5 @@ def _flatten(weights: Any, prefix: str) -> dict[str, torch.Tensor]:
         if isinstance(value, (torch.Tensor, np.ndarray)):
             flat[prefix + name] = torch.as_tensor(value)
         elif isinstance(value, (Mapping, TensorDictBase)):
-            flat.update(_flatten(value, f"{prefix}{name}."))
+            flat.update(flatten_weights(value, f"{prefix}{name}."))
     return flat

@@ -49,6 +49,7 @@ class Layout:
     rewards: tuple[Key, ...]
     classes: tuple[tuple[Key, type], ...]  # groups that are tensorclasses, outermost first
     repeated: tuple[Key, ...]  # the "next" keys that the following step shows again
+    outputs: tuple[Key, ...]  # the policy's
     added: tuple[Key, ...] = ()  # by a hook, after the step was stored; they lie at the record's end
 
     @cached_property
