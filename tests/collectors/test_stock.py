@@ -142,7 +142,7 @@ def test_a_hook_cannot_add_keys_to_rows_that_may_be_short():
 @pytest.mark.parametrize("cls", CLASSES)
 def test_stocks_public_names_are_there(cls):
     theirs = stock.Collector if cls is Collector else stock.MultiSyncCollector
-    with cls(wrapped(), actor := world.marker(), frames_per_batch=4, track_policy_version=True) as collector:
+    with cls([wrapped], actor := world.marker(), frames_per_batch=4, track_policy_version=True) as collector:
         assert [
             name for name in dir(theirs) if name[0] != "_" and not hasattr(cls, name) and not hasattr(collector, name)
         ] == []

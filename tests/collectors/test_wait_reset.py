@@ -14,7 +14,7 @@ from torchrl.objectives.value import GAE
 
 from tests.collectors import world
 from tests.collectors.world import IDS, MASK, Count, assert_nothing_lost, counts, hold, policy, take, until
-from torchrl_ext import SequenceReplayBuffer, WaitResetCollector, episode_ended
+from torchrl_ext import SequenceReplayBuffer, WaitResetCollector, episode_ended, real_steps
 
 
 @pytest.mark.parametrize("spin", [False, True])
@@ -151,9 +151,10 @@ def test_ppo_and_replay_see_the_real_steps_alone():
     assert len(replay) == batch[MASK].sum() and (sample["next", "reward"][sample[MASK]] == 1).all()
 
     gae, loss = GAE(gamma=0.9, lmbda=0.9, value_network=critic), ClipPPOLoss(actor, critic, normalize_advantage=True)
-    rows = [row[row[MASK]].exclude(MASK) for row in batch.unbind(0) if row[MASK].any()]
+    rows = [row[row[MASK]].exclude(MASK, "shifted_valid") for row in batch.unbind(0) if row[MASK].any()]
     with torch.no_grad():
         padded, real = gae(batch.clone()), torch.cat([gae(row) for row in rows])
         logits.module.weight.mul_(1.5)
     for name in ("loss_objective", "loss_critic", "loss_entropy"):
-        torch.testing.assert_close(loss(padded.clone())[name], loss(real.clone())[name])
+        torch.testing.assert_close(loss(real_steps(padded))[name], loss(real.clone())[name])
+        torch.testing.assert_close(ClipPPOLoss(actor, critic)(padded)[name], ClipPPOLoss(actor, critic)(real)[name])

@@ -226,12 +226,16 @@ class Publisher:
 
 
 def _exploration_buffers(pool: WorkerPool, source: Source | None) -> frozenset[str]:
-    """The small buffers in which the factories' policies differ from each other or, in TorchRL's, from `policy`."""
+    """The buffers in which the factories' policies differ, and that updates therefore leave alone.
+
+    Those of TorchRL's exploration modules also count if they differ from `policy`. Other small ones count only if
+    there is a `policy`, whose updates go out unasked.
+    """
     traits, given = [handle.traits for handle in pool.handles], named_tensors(source.module) if source else {}
-    names = set()
-    for name in {name for own in traits for name in own.small_buffers}:
+    known, names = {name for own in traits for name in own.exploration}, set()
+    for name in {name for own in traits for name in own.small_buffers} if source else known:
         values = {own.small_buffers.get(name) for own in traits}
-        if name in given and any(name in own.exploration for own in traits):
+        if name in known and name in given:
             values.add(to_numpy(given[name]).tobytes())
         if len(values) > 1:
             names.add(name)
