@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import logging
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import Any
@@ -19,13 +20,15 @@ from torchrl_ext.collectors.inference.noise import NoiseByWorker
 from torchrl_ext.collectors.inference.replica import Memory, Replica, Sharing
 from torchrl_ext.collectors.inference.seats import Seat, Seats, grouped
 from torchrl_ext.collectors.policies.base import Policy
+from torchrl_ext.collectors.policies.traced import TracedPolicy
 from torchrl_ext.collectors.protocol.control import ControlBlock, Phase
 from torchrl_ext.collectors.protocol.messages import Settings
 from torchrl_ext.collectors.protocol.pickling import PolicyCopy
 from torchrl_ext.collectors.step import Step
 
 _SLOW_FIRST_CALLS = 3  # of each size, with a GPU or torch.compile: they load kernels, compile, and record graphs
-_DESCRIBE_EVERY = 16  # calls
+_MOST_PADDED_RUNS = 500
+_AS_IT_IS = nullcontext()
 
 
 class Batch:
@@ -59,9 +62,8 @@ class Batcher:
     def __init__(self, seats: Seats, settings: Settings, control: ControlBlock) -> None:
         self._seats, self._settings, self._control = seats, settings, control
         self.noise: NoiseByWorker | None = None  # once the collector has been seeded
-        self._sizes_run: dict[int, int] = {}  # how often each number of rows was
-        self._descriptions: dict[Replica, str] = {}
-        self._calls = 0
+        self._runs = Counter[int]()  # of each number of rows
+        self._slow_runs = _SLOW_FIRST_CALLS + (settings.compile_policy or {}).get("warmup", 0)
 
     def _pause(self) -> None:
         """Give the inference process as long as a constructor gets."""
@@ -73,7 +75,7 @@ class Batcher:
         engine = make_engine(replica.own, replica, step, eager(self._settings), self._pause)
         if rehearses:
             return engine.act(...)
-        self._act(engine, [seat], [(step.shape[0], seed)], checks=True)
+        self._act(engine, [seat], [(step.shape[0], seed)], is_new=True)
 
     def groups(self, calls: Sequence[Call]) -> list[list[Call]]:
         """Those that can be answered together."""
@@ -111,23 +113,30 @@ class Batcher:
                 origin.proven.add(sharing)
 
     def _run(self, calls: Sequence[Call], whole: bool) -> None:
-        batch, sizes = calls[0].batch, [len(call.records) for call in calls]
-        ends = list(accumulate(sizes))
-        places = [slice(end - size, end) for size, end in zip(sizes, ends)]
+        batch, replica = calls[0].batch, calls[0].seat.replica
+        parts = [(len(call.records), call.seed) for call in calls]
+        ends = list(accumulate(size for size, _ in parts))
+        rows, places = ends[-1], [slice(end - size, end) for (size, _), end in zip(parts, ends)]
         for call, place in zip(calls, places):
             batch.records[place] = call.records
             for key, value in call.objects.items():
                 batch.arrays[key][place] = value
-        parts = [(size, call.seed) for size, call in zip(sizes, calls)]
-        replica = calls[0].seat.replica
-        engine = self._engine(replica, batch, ends[-1]) if whole else self._shared_head(calls, parts)
-        count = replica.origin.calls
-        self._act(engine, [call.seat for call in calls], parts, checks=not count & (count - 1))
+        self._runs[rows] += 1
+        engine = self._engine(replica, batch, rows) if whole else self._shared_head(calls, parts)
+        if padding := engine.step.shape[0] - rows:
+            batch.records[rows : rows + padding] = batch.records[0]
+            parts.append((padding, 0))
+        self._act(engine, [call.seat for call in calls], parts, is_new=self._runs[rows] <= self._slow_runs)
         for call, place in zip(calls, places):
             call.records[...] = batch.records[place]
             call.objects = {key: batch.arrays[key][place].copy() for key in batch.object_outputs}
 
     def _engine(self, replica: Replica, batch: Batch, rows: int) -> Policy:
+        """Each size needs a trace of its own, so rare ones are padded to a power of two, where that has no effect."""
+        if replica.origin.sharing is Sharing.WHOLE and self._runs[rows] <= _MOST_PADDED_RUNS:
+            pure = [key for key, own in replica.engines.items() if isinstance(own, TracedPolicy) and own.is_pure_trace()]
+            if pure and (batch, rows) not in pure:
+                rows = min(1 << (rows - 1).bit_length(), len(batch.records))
         if (batch, rows) not in replica.engines:
             engine = make_engine(replica.own, replica, batch.step(rows), self._settings, self._pause)
             engine.take_over(batch.form.env_keys)
@@ -152,40 +161,24 @@ class Batcher:
         engine.take_over(batch.form.env_keys)
         return engine
 
-    def _act(self, engine: Policy, seats: list[Seat], parts: list[tuple[int, int]], checks: bool) -> None:
-        replica, rows = seats[0].replica, engine.step.size
-        self._sizes_run[rows] = self._sizes_run.get(rows, 0) + 1
+    def _act(self, engine: Policy, seats: list[Seat], parts: list[tuple[int, int]], is_new: bool) -> None:
+        replica, origin = seats[0].replica, seats[0].replica.origin
         compiles = self._settings.compile_policy is not None
-        warm_up = (
-            _SLOW_FIRST_CALLS + len(self._seats.by_serial) + (self._settings.compile_policy or {}).get("warmup", 0)
-        )
-        self._control.enter(
-            Phase.BUILD if (compiles or replica.device) and self._sizes_run[rows] <= warm_up else Phase.POLICY
-        )
-        act: Callable[[], None] = lambda: engine.act(...)  # noqa: E731
-        if checks and replica.origin.sharing is not Sharing.NOTHING:
-            with self._looking_for_memory(replica, seats):
-                self._with_noise(act, parts, replica, compiles)
-        else:
-            self._with_noise(act, parts, replica, compiles)
-        replica.origin.calls += 1
-        self._calls += 1
-        if not self._calls % _DESCRIBE_EVERY:
-            self._descriptions.clear()
-
-    def _with_noise(
-        self, act: Callable[[], None], parts: list[tuple[int, int]], replica: Replica, compiles: bool
-    ) -> None:
-        if self.noise is None or compiles:  # torch.compile gives up under a dispatch mode
-            return act()
-        self.noise.begin(parts, replica.device)
-        with self.noise:
-            act()
+        checks = not origin.calls & (origin.calls - 1) and origin.sharing is not Sharing.NOTHING  # ever more rarely
+        noise = None if compiles else self.noise  # torch.compile gives up under a dispatch mode
+        with self._looking_for_memory(replica, seats) if checks else _AS_IT_IS:
+            self._control.enter(Phase.BUILD if is_new and (compiles or replica.device) else Phase.POLICY)
+            if noise:
+                noise.begin(parts, replica.device)
+            with noise or _AS_IT_IS:
+                engine.act(...)
+        origin.calls += 1
 
     @contextmanager
     def _looking_for_memory(self, replica: Replica, seats: list[Seat]) -> Iterator[None]:
         """If the call changes the policy's tensors, each worker gets a replica of its own."""
         origin, own = replica.origin, replica.own
+        self._pause()
         if any(map(is_lazy, replica.weights.values())):  # this call makes them
             yield
             return
@@ -193,6 +186,7 @@ class Batcher:
         unused = replica.freeze() if others and not origin.calls else None
         whole, head = Memory([own.policy, own.module]), Memory(replica.stages()[0])
         yield
+        self._pause()
         if not whole.changed() or (origin.remembers and not head.changed()):
             return
         self._share_less(replica, head_is_fit=not head.changed(), reason="it keeps tensors from call to call")
@@ -207,17 +201,8 @@ class Batcher:
         sharing = Sharing.HEAD if head_is_fit and replica.stages()[0] else Sharing.NOTHING
         if sharing > origin.sharing:
             origin.sharing, origin.reason = sharing, reason
-            self._descriptions.clear()
             self._seats.regroup()
             if sharing is Sharing.NOTHING:
                 logging.getLogger("torchrl_ext").warning(
                     "batched_inference calls the policy for each worker: %s", reason
                 )
-
-    def describe(self, replica: Replica) -> str:
-        if replica not in self._descriptions:
-            origin, engines = replica.origin, [engine.describe() for engine in replica.engines.values()]
-            engine = min(engines, default="torch (warming up)")  # a traced one, if there is one
-            how = ("batched", "batched up to its last parameters", "not batched")[origin.sharing]
-            self._descriptions[replica] = f"{engine}, {how}" + (f" ({origin.reason})" if origin.reason else "")
-        return self._descriptions[replica]

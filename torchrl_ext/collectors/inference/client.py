@@ -98,7 +98,7 @@ class ServedPolicy(Policy):
         super().__init__(own, step)
         self._client, self._rehearses = client, rehearses
         self._noise = random.Random()
-        self._engine = "batched, warming up"
+        self._engine = "torch, batched"
         self._form: Form | None = None
         self._bound: tuple[int, Link] | None = None  # the step's moves and the link that the next four are for
         self._inputs: list[tuple[np.ndarray, np.ndarray]] = []  # each in the link's records, and in the step
@@ -174,7 +174,7 @@ class ServedPolicy(Policy):
         for shared, own in self._outputs:
             own[at] = shared[:rows]
         if note:
-            self._engine, objects = note
+            self._engine, objects = note[0] or self._engine, note[1]
             for key, value in objects.items():
                 self._objects[key][at] = value
         return version

@@ -20,6 +20,7 @@ from torchrl_ext.collectors.step import Step
 from torchrl_ext.collectors.tracing import Family
 
 _MOST_TRACED_SIZES = 64
+_BYTES_A_CALL = 1 << 22  # reading so many bytes of parameters takes about as long as a small policy's whole call
 
 
 def make_engine(
@@ -29,7 +30,8 @@ def make_engine(
     if replica.device and replica.device.type == "cuda":
         return _PinnedPolicy(own, step, settings, replica.device)
     if settings.traces and not replica.device and own is replica.own and len(replica.engines) < _MOST_TRACED_SIZES:
-        replica.family = replica.family or Family(pause)
+        size = sum(tensor.nbytes for tensor in own.module.parameters())
+        replica.family = replica.family or Family(pause, weight=1 + size // _BYTES_A_CALL)
         return TracedPolicy(own, step, settings, replica.family)
     return EagerPolicy(own, step, settings, replica.device)
 

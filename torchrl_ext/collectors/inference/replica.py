@@ -111,6 +111,11 @@ class Replica:
         for engine in self.engines.values():
             engine.refresh()
 
+    def describe(self) -> str:
+        engine = min((own.describe() for own in self.engines.values()), default="torch")  # a traced one comes first
+        how = ("batched", "batched up to its last parameters", "not batched")[self.origin.sharing]
+        return f"{engine}, {how}" + (f" ({self.origin.reason})" if self.origin.reason else "")
+
     def stages(self) -> tuple[list[Any], list[Any]]:
         """The head and the tail. Both are empty unless the policy is a plain sequence that has a tail."""
         policy = self.own.policy

@@ -32,6 +32,8 @@ from torchrl_ext.collectors.protocol.messages import Failure, Reply, Request, Wo
 from torchrl_ext.collectors.protocol.options import apply_options
 from torchrl_ext.collectors.step import Step
 
+_DESCRIBE_EVERY = 32  # answers to a worker
+
 
 @dataclass(eq=False)
 class _Worker:
@@ -40,7 +42,7 @@ class _Worker:
     seat: Seat = None  # type: ignore[assignment]  # from its first request on
     batch: Batch = None  # type: ignore[assignment]  # these two from its first call on
     records: np.ndarray = None  # type: ignore[assignment]
-    engine: str = ""  # as it was last described to the worker
+    answers: int = 0
 
 
 class InferenceServer:
@@ -113,11 +115,11 @@ class InferenceServer:
 
     def _answer_call(self, worker: _Worker, call: Call) -> None:
         note: Any = None
-        engine = self._batcher.describe(call.seat.replica)
+        describes, worker.answers = worker.answers % _DESCRIBE_EVERY == 0, worker.answers + 1
         if call.error:
             note = describe(call.error, Phase.POLICY)
-        elif call.objects or engine != worker.engine:
-            note, worker.engine = (engine, call.objects), engine
+        elif call.objects or describes:
+            note = call.seat.replica.describe() if describes else None, call.objects
         try:  # noqa: SIM105  (`suppress` would cost as much as sending)
             worker.link.send(0, call.seat.offer.version if call.seat.offer else 0, note)
         except ConnectionError:
@@ -185,7 +187,7 @@ class InferenceServer:
     def first_call(self, worker: _Worker, step: Step, seed: int, rehearses: bool) -> tuple[Step, int, str]:
         seat = worker.seat
         self._batcher.first_call(seat, step, seed, rehearses)
-        return step, seat.offer.version if seat.offer else 0, self._batcher.describe(seat.replica)
+        return step, seat.offer.version if seat.offer else 0, seat.replica.describe()
 
     def use_form(self, worker: _Worker, form: Form) -> None:
         if form.kind not in self._batches:

@@ -67,6 +67,9 @@ class TracedPolicy(EagerPolicy):
                 return f"the policy is given {key}, which is no tensor"
         return None
 
+    def is_pure_trace(self) -> bool:
+        return None in self._tracers and self._tracers[None].is_pure
+
     def describe(self) -> str:
         tracers = self._tracers.values()
         if any(tracer.traced for tracer in tracers):

@@ -24,6 +24,7 @@ class Trace:
         if reads.ran_users_code and any(old.state is not None and old.state.is_shared() for old in graph.updates):
             raise Untraceable("it changes a tensor in shared memory")
         self.reads, self._program = reads, Program(graph, may_freeze)
+        self.changes_state = bool(graph.updates)
         self._state = [value.state for value in self._program.state if value.state is not None]
         self._addresses, self._forms = self._find_state()
         # Users' code may swap the memory of its own tensors at any time, by assigning to `data`.

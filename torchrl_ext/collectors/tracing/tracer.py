@@ -34,6 +34,7 @@ class Family:
     """Tracers of one function, for inputs of several sizes. They warm up together, and keep no copies of weights."""
 
     before_translating: Callable[[], Any]
+    weight: int  # how many calls of the warm-up each one counts as
     eager_calls: int = 0
 
 
@@ -77,6 +78,11 @@ class Tracer:
     def traced(self) -> bool:
         return self._trace is not None and self._traced_calls > 0
 
+    @property
+    def is_pure(self) -> bool:
+        """Whether it is traced, and changes no state."""
+        return self._trace is not None and self._traced_calls > 0 and not self._trace.changes_state
+
     def run(self, arrays: Mapping[Key, np.ndarray]) -> Arrays | None:
         """The outputs, in buffers that the next call overwrites; None if this call has to be eager."""
         trace = self._trace
@@ -101,7 +107,7 @@ class Tracer:
         calls = self._eager_calls
         if self._family:
             self._family.eager_calls += 1
-            calls = min(self._family.eager_calls, _OWN_SHARE * calls)
+            calls = self._family.weight * min(self._family.eager_calls, _OWN_SHARE * calls)
         if self.enabled and not self._reads and calls > self._warm_up:
             return self._record(tensors)
         return self.function(tensors)

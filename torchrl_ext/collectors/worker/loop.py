@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from enum import Enum, auto
 from typing import Any
 
@@ -89,6 +90,7 @@ class Worker:
     def build(self) -> None:
         handler = self.handler
         handler.build()
+        self.spec = handler.spec = replace(self.spec, policy=None)  # its pickle is as large as the policy
         for request in self.spec.history:
             getattr(handler, request.method)(*request.args)
         step, driver = handler.step, handler.driver
@@ -403,9 +405,12 @@ def serve(pickled_spec: bytes | bytearray, channel: ParentChannel) -> None:
     worker = None
     try:
         spec: WorkerSpec = cloudpickle.loads(pickled_spec)
+        if isinstance(pickled_spec, bytearray):  # which its owner can then no longer keep
+            pickled_spec.clear()
         torch.set_num_threads(spec.settings.threads)
         apply_options(spec.settings.options)
         worker = Worker(spec, channel, own_process=True)
+        del spec
         with worker.modes():
             worker.build()
             while not worker.orders.close:
