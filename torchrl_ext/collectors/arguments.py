@@ -36,7 +36,7 @@ _REFUSED: dict[str, tuple[tuple[Any, ...], str]] = {
     "weight_updater": ((None,), "call update_policy_weights_(), which also takes worker_ids="),
 }
 # Keywords about workers, and the values with which `Collector` accepts them.
-_ONE_PROCESS: dict[str, tuple[Any, ...]] = {
+ONE_PROCESS: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(("backend_options", "cat_results", "interruptor", "remote_configs", "sync", "timeout"), (None,)),
     **dict.fromkeys(("num_collectors", "num_workers", "preemptive_threshold"), (None, 1)),
     **dict.fromkeys(("overlap", "batched_inference"), (None, False)),
@@ -65,10 +65,10 @@ def check_other_keywords(keywords: Mapping[str, Any], known: Collection[str]) ->
 
 def for_one_process(keywords: Mapping[str, Any]) -> dict[str, Any]:
     """The keywords of `Collector`, less those that only it takes and that cannot change the result."""
-    for name, allowed in _ONE_PROCESS.items():
+    for name, allowed in ONE_PROCESS.items():
         if keywords.get(name) not in allowed:
             raise ValueError(f"Collector runs in the caller's process, so {name} needs MultiSyncCollector")
-    without_effect = (*_ONE_PROCESS, "return_same_td", "track_traj_ids")
+    without_effect = (*ONE_PROCESS, "return_same_td", "track_traj_ids")
     return {name: value for name, value in keywords.items() if name not in without_effect}
 
 

@@ -46,8 +46,14 @@ class CollectorBase(WorkerAccess, Reporting, BaseCollector):
 
     _kind = Kind()
 
-    @shows_keywords
+    @shows_keywords()
     def __init__(self, create_env_fn: Any, policy: Any = None, **keywords: Any) -> None:
+        """Start the workers, and wait until their envs are built.
+
+        Args:
+            create_env_fn: one function per worker that builds a TorchRL or gymnasium env. An env is copied.
+            policy: a module or a function of a tensordict, or one per worker. Without one, actions are random.
+        """
         check.check_other_keywords({name: own for name, own in keywords.items() if name not in NAMES}, NAMES)
         if "frames_per_batch" not in keywords:
             raise TypeError(f"{type(self).__name__} needs the keyword frames_per_batch")

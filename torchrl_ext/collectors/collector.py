@@ -25,7 +25,7 @@ class MultiSyncCollector(CollectorBase):
 
     With `preemptive_threshold` below 1, a batch is returned as soon as that share of the workers is full.
     The other rows end in a masked bubble, and no step is lost. It takes the keywords of TorchRL's collector
-    of the same name; docs/collectors.md describes those that it adds.
+    of the same name, and some more.
 
     Raises:
         WorkerError: if a worker raises, dies or exceeds `timeout`, unless `on_failure="restart"`.
@@ -36,16 +36,20 @@ class WaitResetCollector(CollectorBase):
     """A `MultiSyncCollector` in which no batch waits for a slow reset.
 
     An env whose episode ended idles as a bubble, and resets while other workers step and the learner trains.
-
-    Args:
-        rejoin: an env whose reset ends mid-batch goes on filling its row. False keeps to one episode per row.
-        spares: standby copies of each worker, already reset, that take the row over at an episode's end.
     """
 
-    @shows_keywords
+    @shows_keywords()
     def __init__(
         self, create_env_fn: Any, policy: Any = None, *, rejoin: bool = True, spares: int = 0, **keywords: Any
     ) -> None:
+        """Start the workers, and wait until their envs are built.
+
+        Args:
+            create_env_fn: one function per worker that builds a TorchRL or gymnasium env. An env is copied.
+            policy: a module or a function of a tensordict, or one per worker. Without one, actions are random.
+            rejoin: an env whose reset ends mid-batch goes on filling its row. False keeps to one episode per row.
+            spares: standby copies of each worker, already reset, that take the row over at an episode's end.
+        """
         self._kind = Kind(True, check.one_of("rejoin", rejoin, (True, False)), whole("spares", spares, 0))
         super().__init__(create_env_fn, policy, **keywords)
 
@@ -56,16 +60,18 @@ class Collector(CollectorBase):
     The env and the policy are used as they are, not copied: statistics build up in the env's own transforms, and each
     batch has the policy's current weights. Errors are raised as they come. Noise comes from the caller's generators
     until `set_seed` gives the collector its own.
-
-    Args:
-        create_env_fn: a TorchRL or gymnasium env, or a function that builds one.
-        policy: a module or a function of a tensordict. Without one, actions are random.
-        **keywords: those of TorchRL's `Collector`, and `engine`, `info_keys`, `envs_per_worker` and `progress`.
     """
 
     _kind = Kind(in_place=True)
 
+    @shows_keywords(without={*check.ONE_PROCESS, "min_steps", "num_sub_threads"})
     def __init__(self, create_env_fn: Any, policy: Any = None, **keywords: Any) -> None:
+        """Build the env, and take no step yet.
+
+        Args:
+            create_env_fn: a TorchRL or gymnasium env, or a function that builds one.
+            policy: a module or a function of a tensordict. Without one, actions are random.
+        """
         keywords = check.for_one_process(keywords)
         if check.is_sequence(create_env_fn):
             if len(create_env_fn) != 1:
