@@ -1,7 +1,7 @@
 """Batched inference beside a copy of the policy in each worker, and beside TorchRL's `AsyncBatchedCollector`.
 
 large: 32 envs that sleep 20 ms a step, under a categorical MLP of 25M parameters, in rows of 64 steps.
-    The limit is what two halves of the envs give if they take turns, and nothing but the network and the sleep costs time.
+    The limit is what two halves of the envs give if they take turns, and only torch's network and the sleep take time.
 small: 2 workers of 8 CartPoles, under the 64-64 categorical MLP.
 
 "stock-threads" steps the envs in threads, which is its default. "stock-processes" gives each env a process and the
@@ -55,13 +55,15 @@ class Workload:
             return iterating("ours.MultiSyncCollector", [self.make_env] * self.workers, self.make_policy, **keywords)
         factories = [partial(wrapped, self.make_env)] * envs
         if name == "stock-threads":
-            return iterating("stock.AsyncBatchedCollector", factories, self.make_policy, backend="threading", **keywords)
+            return iterating(
+                "stock.AsyncBatchedCollector", factories, self.make_policy, backend="threading", **keywords
+            )
         keywords |= {"policy_factory": self.make_policy, "env_backend": "multiprocessing", "transport": "auto"}
         return iterating("stock.AsyncBatchedCollector", factories, lambda: None, **keywords)
 
 
 ROWS = {
-    "large": Workload(partial(Sleeper, STEP_SECONDS), large, workers=32, envs=1, steps=64, warm_steps=64),
+    "large": Workload(partial(Sleeper, STEP_SECONDS), large, workers=32, envs=1, steps=64, warm_steps=192),
     "small": Workload(cartpole, categorical, workers=2, envs=8, steps=128, warm_steps=WARM_STEPS),
 }
 

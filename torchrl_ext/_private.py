@@ -367,3 +367,12 @@ class SpecsOnly(EnvBase):
         raise RuntimeError("this env only carries specs; its driver steps the real ones")
 
     _reset = _set_seed = _step
+
+
+def is_compiled(value: Any) -> bool:
+    """Whether `torch.compile` has wrapped this module or function, the module's `forward`, or its function."""
+    attributes = getattr(value, "__dict__", {})
+    wrapped = (value, attributes.get("forward"), attributes.get("module"))
+    return bool(attributes.get("_compiled_call_impl")) or any(
+        hasattr(own, "_torchdynamo_orig_callable") for own in wrapped
+    )

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from itertools import accumulate
@@ -75,20 +75,20 @@ class Batcher:
         engine = make_engine(replica.own, replica, step, eager(self._settings), self._pause)
         if rehearses:
             return engine.act(...)
-        self._act(engine, [seat], [(step.shape[0], seed)], is_new=True)
+        self._act(engine, replica, [seat], [(step.shape[0], seed)], is_new=True)
 
     def groups(self, calls: Sequence[Call]) -> list[list[Call]]:
         """Those that can be answered together."""
 
         def key(call: Call) -> Hashable:
-            replica = call.seat.replica
-            return call if replica.origin.sharing is Sharing.NOTHING else (call.batch, self._seats.head_of(replica))
+            whole, head = self._seats.acting(call.seat)
+            return call if whole.origin.sharing is Sharing.NOTHING or not whole.origin.calls else (call.batch, head)
 
         return grouped(calls, key)
 
     def run(self, calls: Sequence[Call]) -> None:
         """An error goes to the workers whose rows cause it. If none does alone, it is raised."""
-        replicas = {call.seat.replica for call in calls}
+        replicas = {self._seats.acting(call.seat)[0] for call in calls}
         origins = {replica.origin for replica in replicas}
         whole = len(calls) == 1 or (len(replicas) == 1 and all(own.sharing is Sharing.WHOLE for own in origins))
         sharing = Sharing.WHOLE if whole else Sharing.HEAD
@@ -113,7 +113,7 @@ class Batcher:
                 origin.proven.add(sharing)
 
     def _run(self, calls: Sequence[Call], whole: bool) -> None:
-        batch, replica = calls[0].batch, calls[0].seat.replica
+        batch, replica = calls[0].batch, self._seats.acting(calls[0].seat)[not whole]
         parts = [(len(call.records), call.seed) for call in calls]
         ends = list(accumulate(size for size, _ in parts))
         rows, places = ends[-1], [slice(end - size, end) for (size, _), end in zip(parts, ends)]
@@ -122,11 +122,11 @@ class Batcher:
             for key, value in call.objects.items():
                 batch.arrays[key][place] = value
         self._runs[rows] += 1
-        engine = self._engine(replica, batch, rows) if whole else self._shared_head(calls, parts)
+        engine = self._engine(replica, batch, rows) if whole else self._shared_head(replica, calls, parts)
         if padding := engine.step.shape[0] - rows:
             batch.records[rows : rows + padding] = batch.records[0]
             parts.append((padding, 0))
-        self._act(engine, [call.seat for call in calls], parts, is_new=self._runs[rows] <= self._slow_runs)
+        self._act(engine, replica, [call.seat for call in calls], parts, is_new=self._runs[rows] <= self._slow_runs)
         for call, place in zip(calls, places):
             call.records[...] = batch.records[place]
             call.objects = {key: batch.arrays[key][place].copy() for key in batch.object_outputs}
@@ -134,7 +134,9 @@ class Batcher:
     def _engine(self, replica: Replica, batch: Batch, rows: int) -> Policy:
         """Each size needs a trace of its own, so rare ones are padded to a power of two, where that has no effect."""
         if replica.origin.sharing is Sharing.WHOLE and self._runs[rows] <= _MOST_PADDED_RUNS:
-            pure = [key for key, own in replica.engines.items() if isinstance(own, TracedPolicy) and own.is_pure_trace()]
+            pure = [
+                key for key, own in replica.engines.items() if isinstance(own, TracedPolicy) and own.is_pure_trace()
+            ]
             if pure and (batch, rows) not in pure:
                 rows = min(1 << (rows - 1).bit_length(), len(batch.records))
         if (batch, rows) not in replica.engines:
@@ -143,8 +145,8 @@ class Batcher:
             replica.engines[batch, rows] = engine
         return replica.engines[batch, rows]
 
-    def _shared_head(self, calls: Sequence[Call], parts: list[tuple[int, int]]) -> Policy:
-        batch, head, rows = calls[0].batch, self._seats.head_of(calls[0].seat.replica), [own for own, _ in parts]
+    def _shared_head(self, head: Replica, calls: Sequence[Call], parts: list[tuple[int, int]]) -> Policy:
+        batch, rows = calls[0].batch, [own for own, _ in parts]
         draws = 0  # that the head has made
 
         def tail(i: int) -> list[Any]:
@@ -161,9 +163,10 @@ class Batcher:
         engine.take_over(batch.form.env_keys)
         return engine
 
-    def _act(self, engine: Policy, seats: list[Seat], parts: list[tuple[int, int]], is_new: bool) -> None:
-        replica, origin = seats[0].replica, seats[0].replica.origin
-        compiles = self._settings.compile_policy is not None
+    def _act(
+        self, engine: Policy, replica: Replica, seats: list[Seat], parts: list[tuple[int, int]], is_new: bool
+    ) -> None:
+        origin, compiles = replica.origin, self._settings.compile_policy is not None
         checks = not origin.calls & (origin.calls - 1) and origin.sharing is not Sharing.NOTHING  # ever more rarely
         noise = None if compiles else self.noise  # torch.compile gives up under a dispatch mode
         with self._looking_for_memory(replica, seats) if checks else _AS_IT_IS:
@@ -193,7 +196,7 @@ class Batcher:
         origin.remembers = True
         if unused:
             for seat in others:
-                seat.replica, seat.offer = unused(), None
+                seat.replica = unused()
         self._seats.regroup()
 
     def _share_less(self, replica: Replica, head_is_fit: bool, reason: str) -> None:

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from enum import IntEnum
 from functools import partial
 from typing import Any
+from zlib import crc32
 
 import numpy as np
 import torch
@@ -15,10 +17,11 @@ from tensordict.nn import TensorDictSequential
 from torch.nn.parameter import is_lazy
 
 from torchrl_ext._private import has_hooks
+from torchrl_ext.batch import to_numpy
 from torchrl_ext.collectors.changes import ChangeReceiver
 from torchrl_ext.collectors.policies.base import Policy, device_of, load_into
 from torchrl_ext.collectors.protocol.messages import PolicySource
-from torchrl_ext.collectors.protocol.pickling import CHANGES, PolicyCopy, dumps_except, is_shared, loads
+from torchrl_ext.collectors.protocol.pickling import CHANGES, PolicyCopy, dumps, dumps_except, is_shared, loads
 from torchrl_ext.collectors.protocol.weights import Weights, named_tensors
 from torchrl_ext.collectors.tracing import Family
 from torchrl_ext.collectors.watch import Watch
@@ -72,7 +75,8 @@ class Replica:
         try:
             data, kept = dumps_except(own, stays)
         except Exception as error:
-            return partial(self._rebuilt, error)
+            buffers = {name: tensor.clone() for name, tensor in own.module.named_buffers() if not is_lazy(tensor)}
+            return partial(self._rebuilt, buffers, error)
 
         def thaw() -> Replica:
             other = loads(data, kept.__getitem__)
@@ -80,14 +84,14 @@ class Replica:
 
         return thaw
 
-    def _rebuilt(self, error: Exception) -> Replica:
+    def _rebuilt(self, buffers: Weights, error: Exception) -> Replica:
         """A policy from a factory need not be picklable."""
         if self.origin.rebuild is None or self.called:
             raise TypeError(
                 f"with batched_inference, workers whose policies differ need copies, and it cannot be pickled ({error})"
             ) from error
         own = self.origin.rebuild.make()
-        load_into(own.module, dict(self.own.module.named_parameters()) if self.origin.remembers else self.weights)
+        load_into(own.module, {name: t for name, t in {**self.weights, **buffers}.items() if not is_lazy(t)})
         return Replica(own, self.origin, None)
 
     @property
@@ -132,22 +136,34 @@ class Replica:
         return (stages[:cut], stages[cut:]) if cut < len(stages) else ([], [])
 
 
-def with_like_heads(replicas: Sequence[Replica]) -> dict[Replica, Replica]:
-    """For each replica, the first whose head is the same and can act for it."""
-    firsts: dict[Replica, tuple[bytes, list[Any]]] = {}
-    found = {replica: replica for replica in replicas}
-    for replica in replicas if len(replicas) > 1 else ():
-        if replica.origin.sharing is Sharing.NOTHING or not (head := replica.stages()[0]):
-            continue
-        try:
-            data, kept = dumps_except(head, lambda own: isinstance(own, (torch.Tensor, type)) or is_shared(own))
-        except Exception:  # then it cannot be compared
-            continue
-        like = (first for first, (other, held) in firsts.items() if data == other and all(map(_equal, kept, held)))
-        found[replica] = next(like, replica)
-        if found[replica] is replica:
-            firsts[replica] = data, kept
+def first_alike(parts: Mapping[Replica, Any]) -> dict[Replica, Replica]:
+    """For each of these replicas, the first whose part is the same in every attribute and weight."""
+    firsts: dict[Replica, tuple[Any, list[Any]]] = {}
+    found = {}
+    for replica, part in parts.items() if len(parts) > 1 else ():
+        with suppress(Exception):  # what cannot be pickled cannot be compared
+            form, held = _form_of(part)
+            like = (own for own, (other, kept) in firsts.items() if form == other and all(map(_equal, held, kept)))
+            found[replica] = next(like, replica)
+            if found[replica] is replica:
+                firsts[replica] = form, held
     return found
+
+
+def _form_of(part: Any) -> tuple[Any, list[Any]]:
+    """A pickle without the tensors and shared objects, and those. Equal strings count as one object."""
+    strings: dict[str, int] = {}
+    held: list[Any] = []
+
+    def reference(value: Any) -> int | None:
+        if type(value) is str:
+            return strings.setdefault(value, len(strings))
+        if isinstance(value, (torch.Tensor, type)) or is_shared(value):
+            held.append(value)
+            return -1
+        return None
+
+    return (dumps(part, reference), list(strings)), held
 
 
 def _equal(a: Any, b: Any) -> bool:
@@ -167,21 +183,16 @@ class Memory:
 
     def __init__(self, modules: Sequence[Any]) -> None:
         self._modules = modules
-        self._before = [(own, own.clone() if torch.is_tensor(own) else own.tobytes()) for own in self._held()]
+        self._held, self._checksums = self._look()  # holding them keeps their ids theirs
 
-    def _held(self) -> list[Any]:
+    def _look(self) -> tuple[list[Any], list[tuple[int, int]]]:
         watch = Watch(self._modules)
         tensors = [own for own in watch.tensors if not (isinstance(own, torch.nn.Parameter) or is_lazy(own))]
-        held: list[Any] = [*(own for own in tensors if not own.is_meta and not is_shared(own)), *watch.arrays]
-        return [own for own in held if own.ndim]
+        tensors = [own for own in tensors if own.layout is torch.strided and not own.is_meta and not is_shared(own)]
+        every: list[Any] = [*tensors, *watch.arrays]
+        held = [own for own in every if own.ndim]
+        arrays = (to_numpy(own) if torch.is_tensor(own) else own for own in held)
+        return held, [(id(own), crc32(np.ascontiguousarray(array).data)) for own, array in zip(held, arrays)]
 
     def changed(self) -> bool:
-        now = self._held()
-        return len(now) != len(self._before) or not all(
-            new is old and (_same_values(new, copy) if torch.is_tensor(new) else new.tobytes() == copy)
-            for new, (old, copy) in zip(now, self._before)
-        )
-
-
-def _same_values(a: torch.Tensor, b: torch.Tensor) -> bool:
-    return a.shape == b.shape and bool(((a == b) | ((a != a) & (b != b))).all())
+        return self._look()[1] != self._checksums

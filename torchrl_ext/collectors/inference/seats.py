@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from hashlib import sha256
 from typing import Any, TypeVar
 
-from torchrl_ext.collectors.inference.replica import Replica, with_like_heads
+from torchrl_ext.collectors.inference.replica import Replica, Sharing, first_alike
 from torchrl_ext.collectors.protocol.control import ControlBlock, Offer
 from torchrl_ext.collectors.protocol.messages import PolicySource
 from torchrl_ext.collectors.protocol.weights import WeightStore
@@ -49,15 +49,27 @@ class Seats:
         self._store = store
         replicas = {source: Replica.of(source) for source in dict.fromkeys(sources.values())}
         self.by_serial = {serial: Seat(replicas[source]) for serial, source in sources.items()}
-        self._heads: dict[Replica, Replica] | None = None
+        self._alike: tuple[dict[Replica, Replica], dict[Replica, Replica]] | None = None  # as wholes; in their heads
 
     def replicas(self) -> list[Replica]:
         return list(dict.fromkeys(seat.replica for seat in self.by_serial.values()))
 
-    def head_of(self, replica: Replica) -> Replica:
-        if self._heads is None:
-            self._heads = with_like_heads(self.replicas())
-        return self._heads[replica]
+    def acting(self, seat: Seat) -> tuple[Replica, Replica]:
+        """The replicas that act for a seat, as a whole and with their head. Any that is the same as its own will do."""
+        if not seat.replica.origin.calls:  # it may turn out to remember
+            return seat.replica, seat.replica
+        if self._alike is None:
+            present = dict.fromkeys(own.replica for own in self.by_serial.values() if own.control)
+            replicas = [own for own in present if own.origin.sharing is not Sharing.NOTHING]
+            wholes = first_alike({own: own.own.policy for own in replicas if not own.origin.remembers})
+            heads = {own: own.stages()[0] for own in replicas if wholes.get(own, own) is own}
+            self._alike = wholes, first_alike({own: head for own, head in heads.items() if head})
+        whole = self._alike[0].get(seat.replica, seat.replica)
+        return whole, self._alike[1].get(whole, whole)
+
+    def attend(self, seat: Seat, control: ControlBlock | None) -> None:
+        """Its worker has come or gone. The parent reuses the regions of one that has gone."""
+        seat.control, seat.offer, self._alike = control, None, None
 
     def take_weights(self) -> None:
         seats = self.by_serial.values()
@@ -67,8 +79,8 @@ class Seats:
             time.sleep(_OFFERING_S)
         claims = {seat: seat.control.claim_weights() for seat in seats if seat.control and seat.has_news()}
         for seat in seats:
-            if seat.control and seat.control.closing:  # the parent may reuse its regions
-                seat.control = seat.offer = None
+            if seat.control and seat.control.closing:
+                self.attend(seat, None)
                 claims.pop(seat, None)
         current = {(seat.replica, seat.offer.region) for seat in seats if seat.offer and seat not in claims}
         for seat, offer in claims.items():
@@ -118,4 +130,4 @@ class Seats:
             taken.add(replica)
             for seat in group:
                 seat.replica = replica
-        self._heads = None
+        self._alike = None

@@ -93,6 +93,8 @@ class InferenceServer:
             except ConnectionError:
                 self._poll.unregister(worker.link.socket)
                 self._workers.pop(worker.link.socket.fileno()).link.close()
+                if worker.seat and worker.seat.control is worker.control:
+                    self._seats.attend(worker.seat, None)
                 continue
             if rows:
                 calls[Call(worker.seat, worker.batch, worker.records[:rows], seed, note or {})] = worker
@@ -119,11 +121,18 @@ class InferenceServer:
         if call.error:
             note = describe(call.error, Phase.POLICY)
         elif call.objects or describes:
-            note = call.seat.replica.describe() if describes else None, call.objects
+            note = self._describe(call.seat) if describes else None, call.objects
         try:  # noqa: SIM105  (`suppress` would cost as much as sending)
             worker.link.send(0, call.seat.offer.version if call.seat.offer else 0, note)
         except ConnectionError:
             pass
+
+    def _describe(self, seat: Seat) -> str:
+        heads = {self._seats.acting(own)[1] for own in self._seats.by_serial.values() if own.replica.origin.calls}
+        whole = self._seats.acting(seat)[0]
+        return whole.describe() + (
+            f" ({len(heads)} unlike policies)" if len(heads) > 1 and not whole.origin.reason else ""
+        )
 
     def _answer_request(self, worker: _Worker, request: Request) -> None:
         self._take_weights()
@@ -173,7 +182,7 @@ class InferenceServer:
     def serve(self, worker: _Worker, action_spec: Any) -> None:
         """From now on, this process takes the worker's weights."""
         seat = worker.seat
-        seat.control, seat.offer = worker.control, None
+        self._seats.attend(seat, worker.control)
         if any(
             isinstance(own, AdditiveGaussianModule) and own.spec is None for own in seat.replica.own.module.modules()
         ):
@@ -187,7 +196,7 @@ class InferenceServer:
     def first_call(self, worker: _Worker, step: Step, seed: int, rehearses: bool) -> tuple[Step, int, str]:
         seat = worker.seat
         self._batcher.first_call(seat, step, seed, rehearses)
-        return step, seat.offer.version if seat.offer else 0, seat.replica.describe()
+        return step, seat.offer.version if seat.offer else 0, self._describe(seat)
 
     def use_form(self, worker: _Worker, form: Form) -> None:
         if form.kind not in self._batches:

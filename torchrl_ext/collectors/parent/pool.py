@@ -119,10 +119,13 @@ class WorkerPool:
 
     def _ask_inference(self, requests: Mapping[Place, Request], remember: Hashable) -> dict[Place, Any]:
         """All in one request, so that it sees which workers get the same call."""
-        calls = {}
+        assert self.inference and self.inference.spec.served
+        calls, sources = {}, self.inference.spec.served
         for place, request in requests.items():
-            (path, call), spec = request.args, self._handle(place).spec
-            calls[spec.serial] = call and dumps_for(call, spec.policy_device or CPU)
+            (path, call), serial = request.args, self._handle(place).spec.serial
+            calls[serial] = call and dumps_for(
+                call, sources[serial].device or (CPU if sources[serial].packed else None)
+            )
         found = self._ask({_INFERENCE: Request("lookup", (path, calls))}, remember)[_INFERENCE]
         return {place: [value] for place, value in zip(requests, found)}
 

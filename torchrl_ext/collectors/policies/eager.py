@@ -11,7 +11,7 @@ from tensordict import is_tensor_collection
 from tensordict.nn import TensorDictModule, TensorDictModuleBase, TensorDictSequential
 from torchrl.modules import Actor, RandomPolicy, SafeModule
 
-from torchrl_ext._private import calls_by_position, has_hooks
+from torchrl_ext._private import calls_by_position, has_hooks, is_compiled
 from torchrl_ext.batch import TRAJ_IDS, Key, as_key
 from torchrl_ext.collectors.policies.base import Policy
 from torchrl_ext.collectors.protocol.messages import Settings
@@ -38,6 +38,7 @@ class EagerPolicy(Policy):
         self.device = device
         self._options = None if settings.compile_policy is None else dict(settings.compile_policy)
         self._calls_before_compiling = self._options.pop("warmup", 0) if self._options else 0
+        self._has_compiled_parts = any(map(is_compiled, (own.policy, *own.module.modules())))
         self._takes_tensors = not (settings.trust_policy or _takes_tensordict(own.policy, step))
         self._plain = True  # until it turns out to need a tensordict
         self._env_keys: list[Key] = []  # known from the first call on
@@ -97,6 +98,8 @@ class EagerPolicy(Policy):
         function: Any = _in_turn if self._calls else self._policy
         if self._options is not None and may_compile:
             function = self._maybe_compiled(function)
+        if self._compiled or self._has_compiled_parts:  # or under CUDA graphs, each part would void the last's outputs
+            torch.compiler.cudagraph_mark_step_begin()
         if self._calls:
             return function(self._calls, given, self._takes_tensors)
         data = self.step.tensordict(dict(given), at)
@@ -123,7 +126,6 @@ class EagerPolicy(Policy):
             return function
         if function not in self._compiled:
             self._compiled = {function: torch.compile(function, **self._options or {})}
-        torch.compiler.cudagraph_mark_step_begin()
         return self._compiled[function]
 
     def _adopt(self, outputs: Values) -> None:

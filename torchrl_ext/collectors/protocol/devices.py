@@ -11,6 +11,7 @@ from torch.nn.parameter import is_lazy
 from torchrl.data import TensorSpec
 
 CPU = torch.device("cpu")
+_DEEPEST = 4  # containers in one another, which may also hold themselves
 _ACCELERATOR_NAME = re.compile(r"(cuda|mps|xpu)(:\d+)?")
 
 
@@ -48,16 +49,16 @@ def move_attributes(module: torch.nn.Module, device: torch.device) -> None:
                 vars(part)[name] = moved
 
 
-def _moved(value: Any, device: torch.device) -> Any:
+def _moved(value: Any, device: torch.device, depth: int = 0) -> Any:
     """The value itself if nothing in it moves."""
     if isinstance(value, torch.device):
         return device if is_accelerated(value) and value != device else value
     if isinstance(value, (torch.Tensor, TensorSpec, TensorDictBase)) and not isinstance(value, torch.nn.Module):
         return value.to(device) if is_accelerated(value.device) and not is_lazy(value) else value
-    if type(value) not in (list, tuple, dict):
+    if type(value) not in (list, tuple, dict) or depth > _DEEPEST:
         return value
     old = list(value.values() if type(value) is dict else value)
-    new = [_moved(item, device) for item in old]
+    new = [_moved(item, device, depth + 1) for item in old]
     if all(a is b for a, b in zip(old, new)):
         return value
     return dict(zip(value, new)) if type(value) is dict else type(value)(new)

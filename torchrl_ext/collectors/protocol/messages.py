@@ -62,8 +62,20 @@ class Request:
     args: tuple[Any, ...] = ()
 
 
+class _Device(str):
+    def __reduce__(self) -> Any:
+        return torch.device, (str(self),)
+
+
+class _NamesDevices:
+    """Its own devices stay as they are when it is pickled, wherever the tensors that it holds are sent."""
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: _Device(own) if isinstance(own, torch.device) else own for name, own in vars(self).items()}
+
+
 @dataclass(frozen=True, eq=False)
-class PolicySource:
+class PolicySource(_NamesDevices):
     """What a worker's policy is made from."""
 
     packed: PackedPolicy | None
@@ -73,11 +85,13 @@ class PolicySource:
     def make(self) -> PolicyCopy:
         if self.packed:
             return self.packed.unpack(self.device)
-        return PolicyCopy.of(self.factory and self.factory()).to(self.device)
+        own = PolicyCopy.of(self.factory and self.factory())
+        off_gpu = {weight.device for weight in own.module.parameters()} == {CPU} and not torch.cuda.is_initialized()
+        return own.to(self.device or (CPU if off_gpu else None))
 
 
 @dataclass(frozen=True)
-class WorkerSpec:
+class WorkerSpec(_NamesDevices):
     worker: int  # INFERENCE for the inference process
     serial: int  # of this process among the collector's `processes`, spares included
     processes: int

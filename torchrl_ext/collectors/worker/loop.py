@@ -237,6 +237,7 @@ class Worker:
         step = self.handler.step
         layout = step.seal()
         self.episodes.bind()
+        self._describe()  # the first call has shown what the policy is like
         if self._hook_edits():
             self.ring = Ring(ControlBlock(), layout, step.size, self.length)
             return self.ring
