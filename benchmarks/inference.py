@@ -5,7 +5,7 @@ large: 32 envs that sleep 20 ms a step, under a categorical MLP of 25M parameter
 small: 2 workers of 8 CartPoles, under the 64-64 categorical MLP.
 
 "stock-threads" steps the envs in threads, which is its default. "stock-processes" gives each env a process and the
-policy another, with TorchRL's shared-memory transport; on the large row it needs about 12 GB.
+policy another, with TorchRL's shared-memory transport; on the large row it needs about 16 GB.
 Each contender runs alone, in a fresh interpreter. Memory is the PSS of all its processes, the caller included.
 """
 
