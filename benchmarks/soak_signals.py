@@ -104,6 +104,7 @@ def random_collector(rng, policy):
     keywords |= rng.choice(
         [{"backend": "inline"}, {}, {"timeout": TIMEOUT}, {"timeout": TIMEOUT, "on_failure": "restart"}]
     )
+    keywords["overlap"] = "backend" not in keywords and rng.random() < 0.4
     if kind is WaitResetCollector:
         keywords |= {"rejoin": rng.random() < 0.5, "spares": rng.randint(0, 1) * (keywords["envs_per_worker"] == 1)}
     return kind([Uneven] * workers, policy, **keywords), keywords

@@ -54,39 +54,42 @@ def make_slow_env():
 # clears it at each reset.
 
 
-def make_network():
-    return TensorDictSequential(
+def make_policy():
+    network = TensorDictSequential(
         TensorDictModule(MLP(4, 64, depth=0, activate_last_layer=True), ["observation"], ["hidden"]),
         LSTMModule(64, 64, in_key="hidden", out_key="hidden"),
         TensorDictModule(MLP(64, 2, num_cells=[64], activation_class=torch.nn.ReLU), ["hidden"], ["action_value"]),
         QValueModule(action_space="categorical"),
     )
+    return TensorDictSequential(network, EGreedyModule(Categorical(2)))
 
 
 # %%
 # The learner
 # -----------
 # This runs in its own process. The replay that it is handed is a live view of the same files, so it sees
-# every later write, and the priorities that it sets hold for everyone.
+# every later write, and the priorities that it sets hold for everyone. `sender` takes its weights to the workers.
 
 
-def learn(replay, pipe, seed):
+def learn(replay, sender, seed):
     torch.set_num_threads(1)
     torch.manual_seed(seed)
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    network = make_network().to(device)
+    policy = make_policy().to(device)
+    network, explore = policy
     loss = R2D2Loss(network, gamma=0.98, value_rescaling=True)
     target = SoftUpdate(loss, tau=0.05)
     optimizer = torch.optim.Adam(network.parameters(), lr=2e-3, fused=True)
-    while updates := pipe.recv():
-        for _ in range(updates):
-            sample = replay.sample().to(device)  # [32 windows, 4 + 12 + 5 steps]
+    while True:
+        for _ in range(16):
+            sample = replay.sample(wait=True).to(device)  # [32 windows, 4 + 12 + 5 steps]
             loss(sample)["loss"].backward()
             optimizer.step()
             optimizer.zero_grad()
             target.step()
             replay.update_tensordict_priority(sample)
-        pipe.send({name: value.cpu().clone() for name, value in network.state_dict().items()})
+        explore.eps.fill_(max(0.02, 1 - replay.write_count / 8000))
+        sender.send(policy)
 
 
 # %%
@@ -95,53 +98,44 @@ def learn(replay, pipe, seed):
 # A batch is `[workers, envs, time]`, and `batch[i]` is always worker `i`. It is due once two of the three
 # workers have filled their rows. The slow worker's rows end in a bubble, where `("collector", "mask")` is
 # False; it goes on from there in the next batch, and the replay joins the pieces and drops the bubbles.
+# With `samples_per_insert`, collecting and learning wait for each other.
 
 
 def train(seed, target_return, seconds):
-    replay = SequenceReplayBuffer(50_000, burn_in=4, length=12, bootstrap=5, stride=6, batch_size=32, alpha=0.6)
-    spawn = multiprocessing.get_context("spawn")
-    pipe, learner_end = spawn.Pipe()
-    learner = spawn.Process(target=learn, args=(replay, learner_end, seed), daemon=True)
-    learner.start()
-    learner_end.close()
-
+    windows = {"burn_in": 4, "length": 12, "bootstrap": 5, "stride": 6}
+    replay = SequenceReplayBuffer(50_000, **windows, batch_size=32, alpha=0.6, samples_per_insert=20, min_size=300)
     torch.manual_seed(seed)
-    network = make_network()
-    explore = EGreedyModule(Categorical(2), eps_init=1.0, eps_end=0.02)
     collector = MultiSyncCollector(
         [make_env, make_env, make_slow_env],
-        TensorDictSequential(network, explore),
+        make_policy(),
         frames_per_batch=3 * 4 * 32,
         envs_per_worker=4,
         preemptive_threshold=2 / 3,
     )
     collector.set_seed(seed)
+    spawn = multiprocessing.get_context("spawn")
+    learner = spawn.Process(target=learn, args=(replay, collector.weight_sender(), seed), daemon=True)
+    learner.start()
 
-    curve, start = [], time.monotonic()
-    with (
-        collector,
-        tqdm(total=target_return, bar_format="mean return {n:3.0f}/{total} {bar} {elapsed}{postfix}") as bar,
-    ):
-        for i, batch in enumerate(collector):
+    returns, curve, start = [], [], time.monotonic()
+    bar = tqdm(total=target_return, bar_format="mean return {n:3.0f}/{total} {bar} {elapsed}{postfix}")
+    with collector, bar, replay.writing(chunk_steps=collector.frames_per_batch):
+        for batch in collector:
             replay.extend(batch)
-            # The learner works while the next batch is collected. Each batch starts from the current
-            # weights of the policy, so loading them here is all that it takes to send them.
-            if i > 0:
-                network.load_state_dict(pipe.recv())
-            explore.eps.fill_(max(0.02, 1 - replay.write_count / 8000))
+            while not replay.wait_to_write(timeout=1) and learner.is_alive():
+                pass
+            assert learner.is_alive(), "the learner has failed"
 
-            stats = collector.stats()
-            returns = [value for w in range(3) for value in stats[f"worker_{w}/episode_returns"][-15:]]
-            mean_return = statistics.fmean(returns or [0])
+            returns += collector.episodes()["return"].tolist()
+            mean_return = statistics.fmean(returns[-45:] or [0])
             curve.append((time.monotonic() - start, mean_return))
             bar.n = min(mean_return, target_return)
             bar.set_postfix(steps=replay.write_count)
-            if i > 0 and (mean_return >= target_return or curve[-1][0] > seconds):
+            if collector.policy_version and (mean_return >= target_return or curve[-1][0] > seconds):
                 break
-            pipe.send(16)
-    pipe.send(0)
-    learner.join()
-    return curve, stats
+        learner.kill()
+        learner.join()
+    return curve, collector.stats()
 
 
 # %%

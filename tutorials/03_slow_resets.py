@@ -22,7 +22,7 @@ from tensordict.nn import TensorDictModule
 from torchrl.envs import GymWrapper
 from tqdm import tqdm
 
-from torchrl_ext import MultiSyncCollector, WaitResetCollector
+from torchrl_ext import MultiSyncCollector, WaitResetCollector, real_steps
 
 STEP_SECONDS, RESET_SECONDS, EPISODE_STEPS = 0.002, 0.6, (150, 350)
 
@@ -73,7 +73,7 @@ COLLECTORS = {
 # %%
 # Collecting
 # ----------
-# Only real steps count, which `("collector", "mask")` marks. `plot_timeline()` needs no preparation: a collector
+# Only real steps count, and `real_steps` drops bubbles. `plot_timeline()` needs no preparation: a collector
 # always knows what its workers did in recent batches. `stats()` gives the same as totals.
 
 
@@ -89,8 +89,7 @@ def measure(name, workers, seconds, seed, axes):
     with tqdm(desc=name, unit=" frames") as bar:
         while (elapsed := time.monotonic() - start) < seconds:
             batch = next(iterator)
-            mask = batch.get(("collector", "mask"), None)
-            bar.update(batch.numel() if mask is None else int(mask.sum()))
+            bar.update(len(real_steps(batch)))
             batches += 1
     if axes:
         collector.plot_timeline(batches, ax=axes)

@@ -2,7 +2,7 @@
 Actors on a Ray cluster, each with its own task
 ===============================================
 
-This is the R2D2 tutorial with its actors moved to a cluster, which takes one keyword. The learner and the replay
+This is the R2D2 tutorial on CartPole, with its actors moved to a cluster by one keyword. The learner and the replay
 stay on this machine, and the actors need no shared memory or files. Each actor also gets a task of its own.
 
     python tutorials/05_ray.py                   # starts two nodes on this machine, on loopback
@@ -10,6 +10,7 @@ stay on this machine, and the actors need no shared memory or files. Each actor 
 """
 
 import argparse
+from dataclasses import replace
 from importlib import import_module
 
 import loopback
@@ -44,9 +45,9 @@ def with_pole(length):
 # `on_failure="restart"`, a lost actor or node is replaced; the new actor gets the current weights and its task.
 
 
-def make_collector(settings, policy, replay):
+def make_collector(settings, replay):
     options = {"backend": "ray", "remote_configs": {"num_cpus": 1}, "on_failure": "restart"}
-    collector = r2d2.make_collector(settings, policy, replay, **options)
+    collector = r2d2.make_collector(replace(settings, epsilons=(0.05, 0.05)), replay, **options)
     collector.update_envs([with_pole(length) for length in POLES.values()])
     print("Pole lengths:", [own[0] for own in collector.get_distant_attr("env.unwrapped.length")])
     return collector
@@ -55,16 +56,16 @@ def make_collector(settings, policy, replay):
 # %%
 # Training
 # --------
-# The learner is unchanged: it opens the replay and leaves checkpoints. Their weights are put into Ray's object
+# The learner is unchanged: it opens the replay and sends its weights. They are put into Ray's object
 # store once for all actors. One recurrent policy learns both tasks, and the run ends when each is at the target.
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description="R2D2 with actors on a Ray cluster.")
     parser.add_argument("--address", help="of a running Ray cluster; without it, one is started on loopback")
-    settings, args = r2d2.parse_settings(parser)
+    settings, args = r2d2.parse_settings(parser, cartpole=True)
     if settings.atari:
         parser.error("the tasks of this tutorial are CartPole's, so it cannot take --atari")
     with ray.init(args.address) if args.address else loopback.cluster():
-        curves = r2d2.train(settings, make_collector, tasks={name: [worker] for worker, name in enumerate(POLES)})
+        curves = r2d2.train(settings, make_collector, watched={name: [worker] for worker, name in enumerate(POLES)})
     r2d2.report(curves, args.out / "ray.png")

@@ -173,6 +173,24 @@ def test_seeded_batches_are_the_same_on_every_back_end(nodes, directory):
             assert part["text"] == [[f"at {x:.3f} é" for x in env] for env in part["observation"][..., 0]]
 
 
+def negate_rewards(batch):
+    batch["cost"] = -batch["next", "reward"]
+
+
+@on_cluster
+def test_overlap_with_a_sender_a_hook_and_episodes(nodes, directory):
+    keywords = {"frames_per_batch": 30, "overlap": True, "post_collect_hook": negate_rewards, "backend": "ray"}
+    with MultiSyncCollector(counts(2, on_step=jitter(0.1)), marker(), **keywords) as collector:
+        sender, batches = collector.weight_sender(), []
+        for value in (1.0, 2.0, 3.0, 4.0):
+            batches.append(collector.next())
+            sender.send(marker(value))
+            assert collector.episodes()["length"].tolist() == [5, 1, 9] * 2
+    assert [batch["marks"].unique().tolist() for batch in batches] == [[0], [0], [1], [2]]
+    assert all(torch.equal(batch["cost"], -batch["next", "reward"]) for batch in batches)
+    assert_nothing_lost(batches)
+
+
 @on_cluster
 def test_a_traced_policy_gives_the_same_steps_and_follows_changes(nodes, directory):
     results = {}
