@@ -3,48 +3,60 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
 
+import numpy as np
 import torch
 from tensordict import NestedKey, TensorDict, TensorDictBase, TensorDictParams
 from tensordict.nn import TensorDictModuleBase
 from torch import Tensor, nn
-from torchrl.modules import QValueActor, QValueModule, signed_hyperbolic, signed_parabolic
+from torchrl.modules import DistributionalQValueModule, QValueActor, QValueModule, signed_hyperbolic, signed_parabolic
 from torchrl.objectives import LossModule, distance_loss
 
-from torchrl_ext.batch import DONE, IS_INIT, LEARNING_MASK, MASK, VALIDITY_MASK, Key, as_key, nest
+from torchrl_ext.batch import IS_INIT, LEARNING_MASK, MASK, VALIDITY_MASK, as_key
+from torchrl_ext.training.plan import name_of, plan, state_keys
+from torchrl_ext.training.sequences import Leaves, Sequences
+from torchrl_ext.training.stages import Attending, Memoryless, Stage, Stepped
 
 
 class R2D2Loss(LossModule):
     """Recurrent n-step Q-learning on the `[batch, time]` windows of a `SequenceReplayBuffer`.
 
-    The online and target networks each run once over a window, from the state before its first real
-    step, with no gradient through the burn-in. The target of learning step `t` is
+    The online and target networks give the values that they would give an actor, step by step, from the
+    state before a window's first real step. They start afresh with each episode in the window, and no
+    gradient flows back into the burn-in. The target of learning step `t` is
 
         h(r[t] + ... + gamma^(k-1) r[t+k-1] + gamma^k h⁻¹(Q_target(s[t+k], argmax Q_online(s[t+k]))))
 
-    where `k` is `n_step`, or the real steps left in the window if those are fewer. The last term is
-    dropped after a termination and kept after a truncation. `h` is the identity unless `value_rescaling`.
+    where `k` is `n_step`, or fewer if a done or terminated flag or the window's end comes first. The last
+    term is dropped after a termination and kept otherwise. `h` is the identity unless `value_rescaling`.
 
     `forward` returns a tensordict with `"loss"`, and writes |δ| into its input as `"td_error"`, of shape
     `[batch, time, 1]` and zero outside `("collector", "mask")`.
 
+    `set_keys` renames `action_value`, `action`, `reward`, `done`, `terminated`, `priority` and
+    `priority_weight`. With `terminated="end-of-life"`, returns stop at a lost life and memory goes on.
+
     Args:
-        value_network: a tensordict module that writes `"action_value"`. Its recurrent state is every
-            input that it also writes under `"next"`, as `LSTMModule` and `GRUModule` do. It may have
-            none. A plain `nn.Module` is taken to map `"observation"` to the values.
-        gamma: the discount.
-        n_step: rewards in a target. By default the windows' `bootstrap`, and at least 1.
-        stored_state: start from the state in the sample; if False, or if it holds none, from zeros.
-        value_rescaling: use `h(x) = sign(x) (sqrt(|x| + 1) - 1) + 0.001 x`.
-        loss_function: `"l2"`, `"l1"` or `"smooth_l1"`.
-        delay_value: keep target parameters, for `SoftUpdate` or `HardUpdate` to move.
+        value_network: a tensordict module that writes `"action_value"`. A plain `nn.Module` is taken to
+            map `"observation"` to the values. Recurrent state is every input that the network also writes
+            under `"next"`, as `LSTMModule`, `GRUModule` and hand-written cells do; it may have none. A
+            `TransformerModule` needs a `burn_in` that reaches back to each episode's start. Other memory
+            that is kept inside a module is refused.
+        gamma: the discount of each step, from 0 to 1.
+        n_step: the most rewards in a target. By default the windows' `bootstrap`, and at least 1.
+        stored_state: start a window from the state in the sample; if False, or if it holds none, from zeros.
+        value_rescaling: learn values on the scale `h(x) = sign(x) (sqrt(|x| + 1) - 1) + 0.001 x`, so that
+            rewards need no clipping.
+        loss_function: the distance between a value and its target: `"l2"`, `"l1"` or `"smooth_l1"`.
+        delay_value: keep target parameters, for `SoftUpdate` or `HardUpdate` to move. If False, the online
+            network is its own target.
         double_dqn: the online network picks the bootstrap action; if False, the target network does.
-        action_space: only used to wrap a plain `nn.Module`. One-hot and categorical actions are told
-            apart by their shape.
+        action_space: `"categorical"` (the default) or `"one_hot"`, only used to wrap a plain `nn.Module`.
+            The sample's actions are told apart by their shape.
         reduction: `"mean"` over the learning steps (weighted as in `DQNLoss`: sum(w l) / sum(w)),
             `"sum"`, or `"none"` for `[batch, time]` with zeros outside the mask.
-        use_prioritized_weights: weight by `"priority_weight"` where the sample has it.
+        use_prioritized_weights: with `"auto"` or True, weight each step by `"priority_weight"` where the
+            sample has it. With False, never.
     """
 
     @dataclass
@@ -93,6 +105,8 @@ class R2D2Loss(LossModule):
         if not isinstance(value_network, TensorDictModuleBase):
             value_network = QValueActor(value_network, action_space=action_space or "categorical")
         for module in value_network.modules():
+            if isinstance(module, DistributionalQValueModule):
+                raise ValueError("R2D2Loss needs one value for each action, got a DistributionalQValueModule.")
             if isinstance(module, QValueModule) and module.action_space not in ("one_hot", "categorical"):
                 raise ValueError(f"R2D2Loss needs one-hot or categorical actions, got {module.action_space}.")
         self.gamma = gamma
@@ -105,9 +119,11 @@ class R2D2Loss(LossModule):
         self.reduction = reduction
         self.use_prioritized_weights = use_prioritized_weights
         self.convert_to_functional(value_network, "value_network", create_target_params=delay_value)
-        self.state_keys = _state_keys(value_network)
+        self.state_keys = state_keys(value_network)
         inputs = map(as_key, self.value_network.in_keys)
         self.observation_keys = [key for key in inputs if key not in (*self.state_keys, IS_INIT)]
+        self._stages: list[Stage] | None = None  # planned on the first sample
+        self._at_reset: Leaves = {}
 
     @property
     def in_keys(self) -> list[NestedKey]:
@@ -121,63 +137,63 @@ class R2D2Loss(LossModule):
             *(as_key(("next", key)) for key in under_next),
         ]
 
+    def set_keys(self, **keys: NestedKey | None) -> None:
+        """Rename keys, such as `terminated="end-of-life"`. Reward and done flags are read under `"next"`."""
+        super().set_keys(**keys)
+        self._stages = None
+
     def forward(self, tensordict: TensorDictBase) -> TensorDict:
         keys = self.tensor_keys
         sample = tensordict if tensordict.ndim == 2 else tensordict.reshape(-1, tensordict.shape[-1])
-        windows = _Windows(sample, keys.done)
-        n_step = self.n_step or max(1, sample.shape[1] - windows.learn.stop)
-        online, target = self._unroll(windows, n_step)
+        sequences = Sequences(sample, self.state_keys, keys.terminated, self.n_step)
+        if self._stages is None:
+            with self.value_network_params.to_module(self.value_network, preserve_module_state=False):
+                self._stages = plan(self.value_network, sequences, self.observation_keys, as_key(keys.action))
+        for stage in self._stages:
+            if isinstance(stage, Attending) and sequences.leave_out_partial(name_of(stage.part.module)):
+                tensordict.set(MASK, sequences.tensor(sequences.mask).reshape(tensordict.shape))
+        online, target = self._unroll(self._stages, sequences)
 
-        action = windows.take(keys.action, windows.learn)
-        if action.shape == online[:, : windows.length].shape:
-            action = action.to(torch.uint8).argmax(-1)
-        chosen = _pick(online[:, : windows.length], action)
+        steps, rows, columns = sequences.learning_steps()
+        values = online.index_select(0, sequences.tensor(steps))
+        action = sequences.take(sample[keys.action], rows, columns)
+        chosen = _pick(values, action.to(torch.uint8).argmax(-1) if action.shape == values.shape else action)
         with torch.no_grad():
-            values = _pick(target, (online if self.double_dqn else target).argmax(-1))
-            returns = self._returns(windows, values, n_step).to(chosen.dtype)
-
-        mask = _like(windows.mask, chosen)
+            best = _pick(target, (online if self.double_dqn else target).max(-1).indices)
+            returns = self._returns(sequences, best, steps, rows, columns).to(chosen.dtype)
 
         def widen(per_step: Tensor) -> Tensor:
-            full = per_step.new_zeros(*sample.shape, *per_step.shape[2:])
-            full[:, windows.learn] = per_step.where(mask, 0)
-            return full.reshape(*tensordict.shape, *per_step.shape[2:])
+            full = per_step.new_zeros(sample.numel(), *per_step.shape[1:])
+            full.index_copy_(0, sequences.tensor(rows * sample.shape[1] + columns), per_step)
+            return full.reshape(*tensordict.shape, *per_step.shape[1:])
 
         tensordict.set(keys.priority, widen((chosen.detach() - returns).abs()).unsqueeze(-1))
-        weights = mask.to(chosen.dtype)
-        if self.use_prioritized_weights and sample.get(keys.priority_weight, None) is not None:
-            weights = weights * _like(windows.take(keys.priority_weight, windows.learn), chosen)
+        weights = torch.ones_like(returns)
+        if self.use_prioritized_weights and (given := sample.get(keys.priority_weight, None)) is not None:
+            weights = weights * _like(sequences.take(given, rows, columns), chosen)
         loss = distance_loss(chosen, returns, self.loss_function) * weights
         if self.reduction == "none":
             return TensorDict(loss=widen(loss))
         total = weights.sum().clamp_min(torch.finfo(weights.dtype).tiny) if self.reduction == "mean" else 1
         return TensorDict(loss=loss.sum() / total)
 
-    def _unroll(self, windows: _Windows, n_step: int) -> tuple[Tensor, Tensor]:
-        """Online and target action values, from the first learning column to the last that a target reads."""
-        stop = min(windows.learn.stop + n_step, int(windows.stop.max()) + 1)
-        main = windows.inputs(self.observation_keys, slice(windows.learn.start, max(stop, windows.learn.stop)))
-        warms_up = windows.first < windows.learn.start
-        burn_in = None
-        if self.state_keys and warms_up.any():
-            columns = slice(int(windows.first.min()), windows.learn.start)
-            burn_in = windows.inputs(self.observation_keys, columns)
-        initial = {}
-        for key in self.state_keys:
-            if (stored := windows.sample.get(key, None)) is not None:
-                state = stored[windows.rows, windows.first]
-                initial[key] = state if self.stored_state else torch.zeros_like(state)
+    def _unroll(self, stages: list[Stage], sequences: Sequences) -> tuple[Tensor, Tensor]:
+        """Online and target action values at the main steps."""
+        reads_action = any(isinstance(stage, Stepped) and stage.action for stage in stages)
+        action = self.tensor_keys.action if reads_action else None
+        main, burn_in = sequences.inputs(self.observation_keys, sequences.main, action), {}
+        if len(sequences.burn_in.time) and not all(isinstance(stage, Memoryless) for stage in stages):
+            burn_in = sequences.inputs(self.observation_keys, sequences.burn_in, action)
+        state = sequences.initial_state(self.stored_state, self._at_reset)
 
         def action_values(params: TensorDictBase) -> Tensor:
-            state = dict(initial)
+            warm, out = dict(burn_in), dict(main)
             with params.to_module(self.value_network, preserve_module_state=False):
-                if burn_in is not None:
-                    with torch.no_grad():
-                        out = self._run(burn_in, initial)
-                    for key in self.state_keys:
-                        warm = out["next", key][:, -1:]
-                        state[key] = warm.where(_like(warms_up, warm), initial.get(key, 0))
-                return self._run(main, state)[self.tensor_keys.action_value]
+                for stage in stages:
+                    stage(warm, out, sequences, state)
+            if (key := as_key(self.tensor_keys.action_value)) not in out:
+                raise KeyError(f"The network does not write {key}: name its values with set_keys(action_value=...).")
+            return out[key]
 
         online = action_values(self.value_network_params)
         if not self.delay_value:
@@ -185,98 +201,29 @@ class R2D2Loss(LossModule):
         with torch.no_grad():
             return online, action_values(self.target_value_network_params)
 
-    def _run(self, inputs: dict[Key, Tensor], state: dict[Key, Tensor]) -> TensorDictBase:
-        """Call the network on `[batch, time]` inputs, from a `[batch, 1]` state."""
-        shape = inputs[IS_INIT].shape[:2]
-        along_time = {key: value.expand(*shape, *value.shape[2:]) for key, value in state.items()}
-        return self.value_network(nest({**inputs, **along_time}, shape))
-
-    def _returns(self, windows: _Windows, values: Tensor, n_step: int) -> Tensor:
-        """The learning columns' targets, given the state values from the first learning column on."""
-        keys, start = self.tensor_keys, windows.learn.start
-        columns = torch.arange(start, windows.learn.stop, device=values.device)
-        reach = (columns + n_step).minimum(windows.stop)
-        steps = (reach - columns).clamp_min(0)
-        value = values[windows.rows, (reach - start).clamp_min(0)]
-        value = value.to(torch.promote_types(value.dtype, torch.float32))
+    def _returns(
+        self, sequences: Sequences, values: Tensor, steps: np.ndarray, rows: np.ndarray, columns: np.ndarray
+    ) -> Tensor:
+        """The targets of these learning steps, given the state values of all main steps."""
+        keys, main, ahead = self.tensor_keys, sequences.main, np.arange(sequences.n_step)
+        values = values.to(torch.promote_types(values.dtype, torch.float32))
         if self.value_rescaling:
-            value = signed_parabolic(value)
-        terminated = windows.sample["next", keys.terminated][windows.rows, reach - 1]
-        discount = self.gamma ** _like(steps, value).to(value.dtype)
-        returns = (discount * value).masked_fill(_like(terminated, value), 0)
-        for ahead in range(min(n_step, windows.sample.shape[1] - start)):
-            reward = windows.take(("next", keys.reward), slice(start + ahead, windows.learn.stop + ahead))
-            reward = _like(reward, value).to(value.dtype).where(_like(steps > ahead, value), 0)
-            returns += self.gamma**ahead * reward
+            values = signed_parabolic(values)
+        # From here on all is [learning step, ahead, ...].
+        last = np.minimum(sequences.last[main.sequence[steps]], columns + ahead[-1])[:, None]
+        columns = np.minimum(columns[:, None] + ahead, last)
+        times = np.minimum(main.time[steps, None] + ahead + 1, len(main.grid) - 1)
+        values = values[sequences.tensor(main.grid[times, main.rank[steps, None]])]
+        reward, terminated, done = (
+            sequences.take(sequences.sample["next", key], rows[:, None], columns)
+            for key in (keys.reward, keys.terminated, keys.done)
+        )
+        terminated = _like(terminated.bool(), values)
+        stops = terminated | _like(done.bool(), values) | _like(sequences.tensor(columns == last), values)
+        gains = _like(reward, values) + self.gamma * values.where(stops & ~terminated, 0)
+        discounts = self.gamma ** sequences.tensor(ahead[None]).to(values.dtype)
+        returns = (gains.where(stops.cumsum(1) == stops, 0) * _like(discounts, values)).sum(1)
         return signed_hyperbolic(returns) if self.value_rescaling else returns
-
-
-class _Windows:
-    """Reads a sample's real steps, which lie in columns `first` to `stop` (both `[batch, 1]`)."""
-
-    def __init__(self, sample: TensorDictBase, done_key: NestedKey) -> None:
-        valid, learning = sample.get(VALIDITY_MASK, None), sample.get(LEARNING_MASK, None)
-        if valid is None or learning is None:
-            raise KeyError(
-                f"R2D2Loss needs {VALIDITY_MASK[0]!r} and {LEARNING_MASK[0]!r}: give it a sample from a "
-                "SequenceReplayBuffer, not a collector's batch."
-            )
-        valid, learning = valid.reshape(sample.shape), learning.reshape(sample.shape)
-        learning_columns = learning.any(0).nonzero().flatten().tolist()
-        if not learning_columns:
-            raise ValueError(f"The sample has no learning step: {LEARNING_MASK[0]!r} is all False.")
-        self.sample = sample
-        self.learn = slice(learning_columns[0], learning_columns[-1] + 1)
-        self.length = self.learn.stop - self.learn.start
-        self.rows = torch.arange(len(valid), device=valid.device).unsqueeze(1)
-        self.first = valid.to(torch.uint8).argmax(1, keepdim=True)
-        self.stop = self.first + valid.sum(1, keepdim=True)
-        self.mask = (valid & learning & sample.get(MASK, valid))[:, self.learn]
-
-        columns = torch.arange(sample.shape[1], device=valid.device)
-        flags = sample["next", done_key]
-        if len(as_key(done_key)) > 1:  # an agent may be done while the episode goes on
-            flags = sample.get(DONE, flags)
-        done = flags.reshape(*sample.shape, -1).any(-1)  # the rule of `is_done`, on the sample's device
-        broken = valid & ((columns >= self.stop) | (done & (columns < self.stop - 1)))
-        if (broken.any(1) | ~valid[:, self.learn.start]).any():
-            raise ValueError(
-                "Each window must be consecutive steps of one episode, with a real step in its first "
-                "learning column, as SequenceReplayBuffer samples them."
-            )
-
-    def take(self, key: NestedKey, columns: slice) -> Tensor:
-        """A copy of these columns, with the nearest real step in place of padding."""
-        wanted = torch.arange(columns.start, columns.stop, device=self.rows.device)
-        return self.sample[key][self.rows, wanted.clamp(self.first, self.stop - 1)]
-
-    def inputs(self, keys: list[Key], columns: slice) -> dict[Key, Tensor]:
-        """Network inputs for these columns. The one after a row's last step holds that step's "next"."""
-        wanted = torch.arange(columns.start, columns.stop, device=self.rows.device)
-        row, column = (wanted == self.stop).nonzero(as_tuple=True)
-        out: dict[Key, Any] = {}
-        for key in keys:
-            if (after := self.sample.get(("next", *key), None)) is None:
-                raise KeyError(f"The network reads {key}, so its targets need {('next', *key)} in the sample.")
-            out[key] = self.take(key, columns)
-            out[key][row, column] = after[row, column + (columns.start - 1)]
-        # Recurrent modules start afresh, from the state that they are given, where `is_init` is set.
-        starts = self.first > 0
-        if (is_init := self.sample.get(IS_INIT, None)) is not None:
-            starts = starts | is_init[:, 0].reshape(len(starts), -1).any(1, keepdim=True)
-        out[IS_INIT] = ((wanted == self.first) & starts).unsqueeze(-1)
-        return out
-
-
-def _state_keys(network: nn.Module) -> list[Key]:
-    """The keys that some part of `network` reads, and writes under "next"."""
-    found: dict[Key, None] = {}
-    for module in network.modules():
-        if isinstance(module, TensorDictModuleBase):
-            written = {as_key(key) for key in getattr(module, "out_keys", ())}
-            read = map(as_key, getattr(module, "in_keys", ()))
-            found.update((key, None) for key in read if ("next", *key) in written)
-    return list(found)
 
 
 def _pick(action_values: Tensor, index: Tensor) -> Tensor:
@@ -284,7 +231,7 @@ def _pick(action_values: Tensor, index: Tensor) -> Tensor:
 
 
 def _like(value: Tensor, other: Tensor) -> Tensor:
-    """`value`, with singleton dimensions dropped or added on the right, broadcast to the shape of `other`."""
-    while value.ndim > other.ndim and value.shape[-1] == 1:
-        value = value.squeeze(-1)
+    """`value`, with dimensions added or dropped on the right, broadcast to the shape of `other`."""
+    while value.ndim > other.ndim and (value.shape[-1] == 1 or value.dtype is torch.bool):
+        value = value.squeeze(-1) if value.shape[-1] == 1 else value.any(-1)
     return value.reshape(*value.shape, *[1] * (other.ndim - value.ndim)).expand_as(other)

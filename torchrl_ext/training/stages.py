@@ -1,0 +1,203 @@
+"""The ways to run a network's modules over sequences so that they give what they gave an actor, step by step.
+
+A stage reads the tensors of the burn-in and of the main steps, both in the order of `Steps`, and adds its outputs.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from itertools import groupby
+
+import numpy as np
+import torch
+from tensordict.nn import TensorDictModuleBase
+from torch import Tensor
+from torchrl.modules import LSTMModule, set_recurrent_mode
+
+from torchrl_ext.batch import IS_INIT, Key, as_key, nest
+from torchrl_ext.training.sequences import TAKEN, Leaves, Sequences, Steps, leaves_of
+
+
+@dataclass
+class Part:
+    """One of the modules that a network calls in turn."""
+
+    module: TensorDictModuleBase
+    groups: dict[Key, Sequence[int]]  # the further batch dimensions of the sample's nested tensordicts
+    needs_time: bool = False  # it fails without a time dimension
+
+    def call(self, data: Leaves, dims: int) -> Leaves:
+        """`data` with the module's outputs. One batch dimension means separate steps, and two mean windows."""
+        if self.needs_time and dims == 1:
+            out = self.call({key: value.unsqueeze(1) for key, value in data.items()}, 2)
+            return {key: value.squeeze(1) for key, value in out.items()}
+        with set_recurrent_mode(dims == 2):
+            inputs = nest(data, data[IS_INIT].shape[:dims], self.groups, timed=dims == 2)
+            return data | leaves_of(self.module(inputs))
+
+
+@dataclass
+class Memoryless:
+    """A module that takes each step by itself. It gets them in one batch dimension, as in an actor."""
+
+    part: Part
+    feeds_memory: bool = False
+
+    def __call__(self, burn_in: Leaves, main: Leaves, sequences: Sequences, state: Leaves) -> None:
+        if burn_in and self.feeds_memory:
+            with torch.no_grad():
+                burn_in.update(self.part.call(burn_in, 1))
+        main.update(self.part.call(main, 1))
+
+
+@dataclass
+class Attending:
+    """A module that looks back over its episode without any state, as `TransformerModule` does."""
+
+    part: Part
+
+    def __call__(self, burn_in: Leaves, main: Leaves, sequences: Sequences, state: Leaves) -> None:
+        before, after = sequences.burn_in, sequences.main
+        of = np.concatenate([before.sequence, after.sequence])
+        time = np.concatenate([before.time, after.time + before.lengths[after.sequence]])
+        grid = np.zeros((len(after.lengths), time.max() + 1), np.int64)
+        grid[of, time] = np.arange(len(of))
+        index = sequences.tensor(np.maximum.accumulate(grid, 1))
+        steps = {key: torch.cat([burn_in[key], value]) if burn_in else value for key, value in main.items()}
+        windows = {key: value[index] for key, value in steps.items()}
+        windows[IS_INIT][:, 0], windows[IS_INIT][:, 1:] = True, False
+        for key, value in self.part.call(dict(windows), 2).items():
+            if value is not windows.get(key):
+                value = sequences.take(value, of, time)
+                main[key] = value[len(before.time) :]
+                if burn_in:
+                    burn_in[key] = value[: len(before.time)].detach()
+
+
+@dataclass
+class Stepped:
+    """Modules that pass state on under "next", called once for each step."""
+
+    parts: list[Part]
+    keys: list[Key]
+    action: Key | None = None  # set if they read an action: they get the one that was taken
+
+    def __call__(self, burn_in: Leaves, main: Leaves, sequences: Sequences, state: Leaves) -> None:
+        state = self.own(state, sequences)
+        if burn_in:
+            order = sequences.tensor(sequences.burn_in.order)
+            with torch.no_grad():
+                warm = self.run(burn_in, sequences.burn_in, select(state, order), sequences)
+            for key, value in warm.items():
+                cold = state[key] if key in state else value.new_zeros(len(sequences.row), *value.shape[1:])
+                state[key] = cold.to(value.dtype).index_copy(0, order, value)
+        self.run(main, sequences.main, select(state, sequences.tensor(sequences.main.order)), sequences)
+
+    def own(self, state: Leaves, sequences: Sequences) -> Leaves:
+        return {key: value for key, value in state.items() if is_under(key, self.keys)}
+
+    def run(self, data: Leaves, steps: Steps, state: Leaves, sequences: Sequences) -> Leaves:
+        """Add the outputs to `data`, and return the state after each sequence."""
+        return self.in_blocks(data, [(1, size) for size in steps.sizes.tolist()], state)
+
+    def in_blocks(self, data: Leaves, blocks: list[tuple[int, int]], state: Leaves) -> Leaves:
+        """`run`, for blocks of (times, sequences)."""
+        pieces = {key: value.split([times * size for times, size in blocks]) for key, value in data.items()}
+        outputs, ended = [], []
+        for i, (_, size) in enumerate(blocks):
+            if i and size < blocks[i - 1][1]:
+                ended.append({key: value[size:] for key, value in state.items()})
+                state = {key: value[:size] for key, value in state.items()}
+            out, state = self.advance({key: piece[i] for key, piece in pieces.items()}, state, size)
+            outputs.append(out)
+        data.update(join(outputs))
+        return join([state, *reversed(ended)])
+
+    def advance(self, data: Leaves, state: Leaves, size: int) -> tuple[Leaves, Leaves]:
+        """The outputs for one block, and the state after it."""
+        out = {key: value.clone() for key, value in (data | state).items()}  # a cell may write to its inputs
+        for part in self.parts:
+            out = part.call(out, 1)
+            if self.action in out:
+                out[self.action] = out[TAKEN]
+        return out, self.next_state(out)
+
+    def next_state(self, out: Leaves) -> Leaves:
+        return {key[1:]: value for key, value in out.items() if key[0] == "next" and is_under(key[1:], self.keys)}
+
+
+class Windowed(Stepped):
+    """A module whose state is all that of stock `LSTMModule`s and `GRUModule`s, which take many steps a call."""
+
+    def own(self, state: Leaves, sequences: Sequences) -> Leaves:
+        """They clear their state at "is_init" when they act, but not in recurrent mode."""
+        fresh = sequences.tensor(sequences.fresh.nonzero()[0])
+        return {key: value.index_fill(0, fresh, 0) for key, value in super().own(state, sequences).items()}
+
+    def run(self, data: Leaves, steps: Steps, state: Leaves, sequences: Sequences) -> Leaves:
+        blocks = [(len(list(times)), size) for size, times in groupby(steps.sizes.tolist())]
+        if steps is sequences.burn_in or len(blocks) == 1:
+            return self.in_blocks(data, blocks, state)
+        # The last state is not needed, so one call on padded sequences will do.
+        size = len(steps.order)
+        out, _ = self.advance(select(self.needed(data), sequences.tensor(steps.grid.ravel())), state, size)
+        data.update(select(out, sequences.tensor(steps.time * size + steps.rank)))
+        return {}
+
+    def needed(self, data: Leaves) -> Leaves:
+        return data
+
+    def advance(self, data: Leaves, state: Leaves, size: int) -> tuple[Leaves, Leaves]:
+        windows = {key: to_windows(value, size) for key, value in data.items()}
+        times = windows[IS_INIT].shape[1]
+        windows |= {key: value.unsqueeze(1).expand(size, times, *value.shape[1:]) for key, value in state.items()}
+        out = self.parts[0].call(windows, 2)
+        state = {key: value[:, -1] for key, value in self.next_state(out).items()}
+        new = (key for key in out if out[key] is not windows.get(key) and key[1:] not in state)
+        return {key: from_windows(out[key]) for key in new}, state
+
+
+class Bare(Windowed):
+    """A stock module itself. Calling its torch layer saves a fifth of the time of a small network."""
+
+    def needed(self, data: Leaves) -> Leaves:
+        key = as_key(self.parts[0].module.in_keys[0])
+        return {key: data[key]}
+
+    def advance(self, data: Leaves, state: Leaves, size: int) -> tuple[Leaves, Leaves]:
+        module = self.parts[0].module
+        source, *keys = (as_key(key) for key in module.in_keys[:-1])
+        inputs = to_windows(data[source], size)
+        hidden = [state[key].transpose(0, 1).contiguous() for key in keys] if state else None
+        if isinstance(module, LSTMModule):
+            out, hidden = module.lstm(inputs, hidden and tuple(hidden))
+        else:
+            out, *hidden = module.gru(inputs, hidden and hidden[0])
+        state = {key: value.transpose(0, 1) for key, value in zip(keys, hidden or ())}
+        return {as_key(module.out_keys[0]): from_windows(out)}, state
+
+
+Stage = Memoryless | Attending | Stepped
+
+
+def is_under(key: Key, prefixes: Collection[Key]) -> bool:
+    return any(key[: len(prefix)] == prefix for prefix in prefixes)
+
+
+def select(data: Leaves, index: Tensor) -> Leaves:
+    return {key: value.index_select(0, index) for key, value in data.items()}
+
+
+def join(pieces: list[Leaves]) -> Leaves:
+    if len(pieces) == 1:
+        return pieces[0]
+    return {key: torch.cat([piece[key] for piece in pieces]) for key in pieces[0]}
+
+
+def to_windows(steps: Tensor, size: int) -> Tensor:
+    return steps.unflatten(0, (-1, size)).transpose(0, 1)
+
+
+def from_windows(windows: Tensor) -> Tensor:
+    return windows.transpose(0, 1).flatten(0, 1)
