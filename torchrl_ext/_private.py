@@ -367,3 +367,29 @@ class SpecsOnly(EnvBase):
         raise RuntimeError("this env only carries specs; its driver steps the real ones")
 
     _reset = _set_seed = _step
+
+
+def call_with_weights(module: torch.nn.Module, weights: TensorDictBase, call: Callable[[], Any]) -> Any:
+    """`call()` inside `weights.to_module(module)`, which alone takes a fifth as long as a small network's update."""
+    slots: list[tuple[dict[str, Any], str, Any, Any]] = []
+
+    def find_slots(owner: Any, level: TensorDictBase) -> bool:
+        for name, value in entries(level):
+            table = owner._parameters if name in owner._parameters else owner._buffers
+            child = owner._modules.get(name)
+            if type(table) is dict and name in table:
+                slots.append((table, name, value, table[name]))
+            elif child is None or isinstance(child, TensorDictBase) or not find_slots(child, value):
+                return False
+        return True
+
+    if torch.compiler.is_compiling() or not find_slots(module, getattr(weights, "_param_td", weights)):
+        with weights.to_module(module, preserve_module_state=False):
+            return call()
+    try:
+        for table, name, new, _ in slots:
+            table[name] = new
+        return call()
+    finally:
+        for table, name, _, old in slots:
+            table[name] = old

@@ -31,7 +31,6 @@ from torchrl_ext.training.stages import (
     is_under,
     join,
     select,
-    to_windows,
 )
 
 ROWS, TIMES = 3, 5  # the example that modules are tried on
@@ -136,7 +135,7 @@ def _try(part: Part, example: Leaves) -> tuple[Leaves, bool]:
     if any(is_lazy(value) for value in (*part.module.parameters(), *part.module.buffers())):
         part.call(_cloned(example), 1)
     if any(isinstance(module, TransformerModule) for module in part.module.modules()):
-        return _as_windows(_copy(part), example), True
+        return _as_windows(part, example), True
     noise = torch.get_rng_state()
     try:
         stepped = _as_steps(_copy(part), example)
@@ -150,7 +149,7 @@ def _try(part: Part, example: Leaves) -> tuple[Leaves, bool]:
         return stepped, False  # random outputs cannot be compared
     for attends in (False, True):
         with suppress(Exception):  # a form that the module does not take
-            out = _as_windows(_copy(part), example) if attends else _copy(part).call(_cloned(example), 1)
+            out = _as_windows(part, example) if attends else _copy(part).call(_cloned(example), 1)
             if _agree(stepped, out):
                 return stepped, attends
     raise ValueError(
@@ -240,7 +239,9 @@ def _as_steps(part: Part, example: Leaves) -> Leaves:
 
 
 def _as_windows(part: Part, example: Leaves) -> Leaves:
-    out = part.call({key: to_windows(value, ROWS).contiguous() for key, value in _cloned(example).items()}, 2)
+    """Each row by itself, so that a module which mixes rows gives something else than `_as_steps`."""
+    rows = ({key: value[i::ROWS][None] for key, value in example.items()} for i in range(ROWS))
+    out = join([_copy(part).call(_cloned(row), 2) for row in rows])
     return {key: from_windows(value) for key, value in out.items()}
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,7 +13,8 @@ from torch import Tensor, nn
 from torchrl.modules import DistributionalQValueModule, QValueActor, QValueModule, signed_hyperbolic, signed_parabolic
 from torchrl.objectives import LossModule, distance_loss
 
-from torchrl_ext.batch import IS_INIT, LEARNING_MASK, MASK, VALIDITY_MASK, as_key
+from torchrl_ext._private import call_with_weights
+from torchrl_ext.batch import IS_INIT, LEARNING_MASK, MASK, VALIDITY_MASK, as_key, is_done
 from torchrl_ext.training.plan import name_of, plan, state_keys
 from torchrl_ext.training.sequences import Leaves, Sequences
 from torchrl_ext.training.stages import Attending, Memoryless, Stage, Stepped
@@ -170,7 +172,8 @@ class R2D2Loss(LossModule):
         tensordict.set(keys.priority, widen((chosen.detach() - returns).abs()).unsqueeze(-1))
         weights = torch.ones_like(returns)
         if self.use_prioritized_weights and (given := sample.get(keys.priority_weight, None)) is not None:
-            weights = weights * _like(sequences.take(given, rows, columns), chosen)
+            given = sequences.take(given, rows, columns)
+            weights = weights * _widened(given.reshape(given.shape[: chosen.ndim]), chosen.ndim)
         loss = distance_loss(chosen, returns, self.loss_function) * weights
         if self.reduction == "none":
             return TensorDict(loss=widen(loss))
@@ -186,43 +189,50 @@ class R2D2Loss(LossModule):
             burn_in = sequences.inputs(self.observation_keys, sequences.burn_in, action)
         state = sequences.initial_state(self.stored_state, self._at_reset)
 
-        def action_values(params: TensorDictBase) -> Tensor:
+        def action_values() -> Tensor:
             warm, out = dict(burn_in), dict(main)
-            with params.to_module(self.value_network, preserve_module_state=False):
-                for stage in stages:
-                    stage(warm, out, sequences, state)
+            for stage in stages:
+                stage(warm, out, sequences, state)
             if (key := as_key(self.tensor_keys.action_value)) not in out:
                 raise KeyError(f"The network does not write {key}: name its values with set_keys(action_value=...).")
             return out[key]
 
-        online = action_values(self.value_network_params)
+        online = call_with_weights(self.value_network, self.value_network_params, action_values)
         if not self.delay_value:
             return online, online.detach()
         with torch.no_grad():
-            return online, action_values(self.target_value_network_params)
+            return online, call_with_weights(self.value_network, self.target_value_network_params, action_values)
 
     def _returns(
         self, sequences: Sequences, values: Tensor, steps: np.ndarray, rows: np.ndarray, columns: np.ndarray
     ) -> Tensor:
-        """The targets of these learning steps, given the state values of all main steps."""
-        keys, main, ahead = self.tensor_keys, sequences.main, np.arange(sequences.n_step)
-        values = values.to(torch.promote_types(values.dtype, torch.float32))
+        """The targets of these learning steps, given the state values of all main steps.
+
+        What does not depend on the values is worked out in numpy, whose calls cost a third as much.
+        """
+        keys, main, ndim = self.tensor_keys, sequences.main, values.ndim
+        dtype = torch.promote_types(values.dtype, torch.float32)
+        reward = _by_step(sequences.under_next(keys.reward).to(dtype), ndim)
+        terminated, done = (_by_step(sequences.under_next(key).bool(), ndim) for key in (keys.terminated, keys.done))
+        # [ahead, learning step, ...]
+        ahead = np.arange(sequences.n_step)[:, None]
+        at = rows * sequences.mask.shape[1] + columns
+        last = at + np.minimum(sequences.last[main.sequence[steps]] - columns, sequences.n_step - 1)
+        window = np.minimum(at + ahead, last)
+        stops = (terminated | done).take(window, 0) | _widened(window == last, ndim + 1)
+        counts = np.ones_like(stops)
+        counts[1:] = ~np.logical_or.accumulate(stops[:-1])
+        rewards = np.where(counts, reward.take(window, 0), 0) * _widened(self.gamma**ahead, ndim + 1)
+        k = counts.sum(0)
+        over = (terminated.take(window, 0) & counts).any(0)
+        time = np.minimum(_widened(main.time[steps], ndim) + k, len(main.grid) - 1)
+        reached = sequences.tensor(main.grid[time, _widened(main.rank[steps], ndim)])
+
+        value = values.gather(0, reached.expand(-1, *values.shape[1:])).to(dtype)
         if self.value_rescaling:
-            values = signed_parabolic(values)
-        # From here on all is [learning step, ahead, ...].
-        last = np.minimum(sequences.last[main.sequence[steps]], columns + ahead[-1])[:, None]
-        columns = np.minimum(columns[:, None] + ahead, last)
-        times = np.minimum(main.time[steps, None] + ahead + 1, len(main.grid) - 1)
-        values = values[sequences.tensor(main.grid[times, main.rank[steps, None]])]
-        reward, terminated, done = (
-            sequences.take(sequences.sample["next", key], rows[:, None], columns)
-            for key in (keys.reward, keys.terminated, keys.done)
-        )
-        terminated = _like(terminated.bool(), values)
-        stops = terminated | _like(done.bool(), values) | _like(sequences.tensor(columns == last), values)
-        gains = _like(reward, values) + self.gamma * values.where(stops & ~terminated, 0)
-        discounts = self.gamma ** sequences.tensor(ahead[None]).to(values.dtype)
-        returns = (gains.where(stops.cumsum(1) == stops, 0) * _like(discounts, values)).sum(1)
+            value = signed_parabolic(value)
+        rewards, discount = (sequences.tensor(part.astype(reward.dtype)) for part in (rewards.sum(0), self.gamma**k))
+        returns = (value * discount).masked_fill_(sequences.tensor(over), 0).add_(rewards)
         return signed_hyperbolic(returns) if self.value_rescaling else returns
 
 
@@ -230,8 +240,14 @@ def _pick(action_values: Tensor, index: Tensor) -> Tensor:
     return action_values.gather(-1, index.long().reshape(*action_values.shape[:-1], 1)).squeeze(-1)
 
 
-def _like(value: Tensor, other: Tensor) -> Tensor:
-    """`value`, with dimensions added or dropped on the right, broadcast to the shape of `other`."""
-    while value.ndim > other.ndim and (value.shape[-1] == 1 or value.dtype is torch.bool):
-        value = value.squeeze(-1) if value.shape[-1] == 1 else value.any(-1)
-    return value.reshape(*value.shape, *[1] * (other.ndim - value.ndim)).expand_as(other)
+def _by_step(values: Tensor, ndim: int) -> np.ndarray:
+    """`[batch, time, ...]` as `[step, ...]` with `ndim` dimensions. Flags that have more count if any is set."""
+    array = values.numpy(force=True).reshape(-1, *values.shape[2:])
+    if array.dtype == bool and array.ndim > ndim:
+        return is_done(array, ndim)
+    return _widened(array.reshape(array.shape[:ndim]), ndim)
+
+
+def _widened(values: Any, ndim: int) -> Any:
+    """The array or tensor, with dimensions of 1 added on the right."""
+    return values.reshape(*values.shape, *[1] * (ndim - values.ndim))

@@ -5,7 +5,9 @@ A window is cut into sequences, one for each episode in it that has a learning s
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -13,7 +15,7 @@ from tensordict import NestedKey, TensorDictBase
 from torch import Tensor
 
 from torchrl_ext._private import entries
-from torchrl_ext.batch import DONE, EPISODE_STEP, IS_INIT, LEARNING_MASK, MASK, VALIDITY_MASK, Key, is_done
+from torchrl_ext.batch import DONE, EPISODE_STEP, IS_INIT, LEARNING_MASK, MASK, VALIDITY_MASK, Key, as_key, is_done, to_numpy
 
 Leaves = dict[Key, Tensor]
 
@@ -33,8 +35,12 @@ class Steps:
         self.time, self.rank = present.nonzero()
         self.sequence = self.order[self.rank]
         self.sizes = present.sum(1)  # sequences at each time
-        # [time, rank]: where each step lies. Past a sequence's end, that is its last step.
-        self.grid = np.maximum.accumulate(np.where(present, present.cumsum().reshape(present.shape) - 1, 0))
+
+    @cached_property
+    def grid(self) -> np.ndarray:
+        """`[time, rank]`: where each step lies. Past a sequence's end, that is its last step."""
+        time = np.minimum(np.arange(len(self.sizes))[:, None], self.lengths[self.order] - 1)
+        return (self.sizes.cumsum() - self.sizes).take(time) + np.arange(len(self.order))
 
 
 class Sequences:
@@ -43,6 +49,7 @@ class Sequences:
     Attributes:
         row, begin, last: a sequence's window, and its first and last column.
         start: its first column after the burn-in.
+        before: the stored state at `begin`.
         first: whether it is the first in its window.
         fresh: whether it begins where its episode does.
         burn_in: the steps before `start`.
@@ -53,12 +60,13 @@ class Sequences:
     def __init__(
         self, sample: TensorDictBase, state_keys: list[Key], terminated: NestedKey, n_step: int | None
     ) -> None:
-        if sample.get(VALIDITY_MASK, None) is None or sample.get(LEARNING_MASK, None) is None:
+        self.sample, self.leaves = sample, leaves_of(sample)
+        if VALIDITY_MASK not in self.leaves or LEARNING_MASK not in self.leaves:
             raise KeyError(
                 f"R2D2Loss needs {VALIDITY_MASK[0]!r} and {LEARNING_MASK[0]!r}: give it a sample from a "
                 "SequenceReplayBuffer, not a collector's batch."
             )
-        self.sample, self.device = sample, sample.get(VALIDITY_MASK).device
+        self.device = self.leaves[VALIDITY_MASK].device
         valid, learning, is_init = self._flags(VALIDITY_MASK), self._flags(LEARNING_MASK), self._flags(IS_INIT)
         learned, columns = valid & learning, valid.shape[1]
         if not learned.any():
@@ -84,38 +92,40 @@ class Sequences:
         ]
         self.first = self.begin == valid.argmax(1)[self.row]
         self.state = leaves_under(sample, state_keys)
+        self.before = {key: self.take(values, self.row, self.begin) for key, values in self.state.items()}
         self.fresh = is_init[self.row, self.begin] & ~self._cut_short()
 
-        over = sample.get(("next", terminated))
-        if over is None:
-            raise KeyError(f"R2D2Loss needs {('next', terminated)} in the sample.")
-        over = over.numpy(force=True)[self.row, self.last].reshape(len(self.row), -1).all(1)
+        over = self.under_next(terminated).numpy(force=True)[self.row, self.last].reshape(len(self.row), -1).all(1)
         self.burn_in = Steps(self.start - self.begin)
         self.main = Steps(np.minimum(self.last + ~over, final + self.n_step) + 1 - self.start)
 
     def _flags(self, key: Key, default: bool = False) -> np.ndarray:
-        flags = self.sample.get(key, None)
+        flags = self.leaves.get(key)
         return np.full(self.sample.shape, default) if flags is None else is_done(flags.numpy(force=True), 2)
 
     def _cut_short(self) -> np.ndarray:
         """The replay sets "is_init" after padding, also where eviction or a gap has taken the episode's start."""
         padded, at = self.first & (self.begin > 0), (self.row, self.begin)
-        if self.sample.get(EPISODE_STEP, None) is not None:
+        if EPISODE_STEP in self.leaves:
             return padded & self._flags(EPISODE_STEP)[at]
         remembers = np.zeros_like(padded)
-        for state in self.state.values():
-            remembers |= is_done((self.take(state, *at) != 0).numpy(force=True))
+        for state in self.before.values():
+            remembers |= is_done(to_numpy(state) != 0)
         return padded & remembers
 
+    def under_next(self, key: NestedKey) -> Tensor:
+        if (path := as_key(("next", key))) not in self.leaves:
+            raise KeyError(f"R2D2Loss needs {path} in the sample.")
+        return self.leaves[path]
+
     def tensor(self, array: np.ndarray) -> Tensor:
-        return torch.from_numpy(array).to(self.device)
+        return torch.as_tensor(array, device=self.device)
 
     def take(self, values: Tensor, rows: np.ndarray, columns: np.ndarray) -> Tensor:
         """A copy of `values[rows, columns]`."""
         if not values.is_contiguous():
             return values[self.tensor(rows), self.tensor(columns)]
-        index = rows * values.shape[1] + columns  # `index_select` is several times as fast
-        return values.flatten(0, 1).index_select(0, self.tensor(index.ravel())).unflatten(0, index.shape)
+        return values.flatten(0, 1).index_select(0, self.tensor(rows * values.shape[1] + columns))  # twice as fast
 
     def inputs(self, keys: list[Key], steps: Steps, action: NestedKey | None = None) -> Leaves:
         """What the network reads at these steps, less its state. With `action`, also the action that was taken."""
@@ -125,7 +135,7 @@ class Sequences:
         (beyond,) = (wanted > columns).nonzero()
         out = {}
         for key, values in leaves_under(self.sample, keys, required=True).items():
-            if (after := self.sample.get(("next", *key), None)) is None:
+            if (after := self.leaves.get(("next", *key))) is None:
                 raise KeyError(
                     f"The network reads {key}, so its targets need {('next', *key)} in the sample. If that is "
                     "recurrent state, the network must write it there."
@@ -134,9 +144,9 @@ class Sequences:
             if len(beyond):
                 after = self.take(after, rows[beyond], columns[beyond])
                 out[key].index_copy_(0, self.tensor(beyond), after.to(values.dtype))
-        flag_shape = self.sample.get(IS_INIT, self.mask[..., None]).shape[2:]
+        flag_shape = self.leaves.get(IS_INIT, self.mask[..., None]).shape[2:]
         is_init = self.fresh[of] & (wanted == self.begin[of])
-        out[IS_INIT] = self.tensor(is_init.repeat(np.prod(flag_shape, dtype=int)).reshape(-1, *flag_shape))
+        out[IS_INIT] = self.tensor(is_init.repeat(math.prod(flag_shape)).reshape(-1, *flag_shape))
         if action is not None:
             out[TAKEN] = self.take(self.sample.get(action), rows, columns)
         return out
@@ -146,7 +156,7 @@ class Sequences:
         out = {}
         (resets,), later = (self.first & self.fresh).nonzero(), ~self.first
         for key, values in self.state.items():
-            state = self.take(values, self.row, self.begin)
+            state = self.before[key].clone()
             if len(resets):
                 at_reset[key] = state[resets[0]].clone()
             # With `state_keys`, every column repeats the state before the window, which is not a later episode's.

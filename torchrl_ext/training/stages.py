@@ -97,13 +97,20 @@ class Stepped:
     def own(self, state: Leaves, sequences: Sequences) -> Leaves:
         return {key: value for key, value in state.items() if is_under(key, self.keys)}
 
+    def needed(self, data: Leaves) -> Leaves:
+        return data
+
     def run(self, data: Leaves, steps: Steps, state: Leaves, sequences: Sequences) -> Leaves:
         """Add the outputs to `data`, and return the state after each sequence."""
         return self.in_blocks(data, [(1, size) for size in steps.sizes.tolist()], state)
 
     def in_blocks(self, data: Leaves, blocks: list[tuple[int, int]], state: Leaves) -> Leaves:
         """`run`, for blocks of (times, sequences)."""
-        pieces = {key: value.split([times * size for times, size in blocks]) for key, value in data.items()}
+        if len(blocks) == 1:
+            out, state = self.advance(self.needed(data), state, blocks[0][1])
+            data.update(out)
+            return state
+        pieces = {key: value.split([times * size for times, size in blocks]) for key, value in self.needed(data).items()}
         outputs, ended = [], []
         for i, (_, size) in enumerate(blocks):
             if i and size < blocks[i - 1][1]:
@@ -132,6 +139,8 @@ class Windowed(Stepped):
 
     def own(self, state: Leaves, sequences: Sequences) -> Leaves:
         """They clear their state at "is_init" when they act, but not in recurrent mode."""
+        if not sequences.fresh.any():
+            return super().own(state, sequences)
         fresh = sequences.tensor(sequences.fresh.nonzero()[0])
         return {key: value.index_fill(0, fresh, 0) for key, value in super().own(state, sequences).items()}
 
@@ -144,9 +153,6 @@ class Windowed(Stepped):
         out, _ = self.advance(select(self.needed(data), sequences.tensor(steps.grid.ravel())), state, size)
         data.update(select(out, sequences.tensor(steps.time * size + steps.rank)))
         return {}
-
-    def needed(self, data: Leaves) -> Leaves:
-        return data
 
     def advance(self, data: Leaves, state: Leaves, size: int) -> tuple[Leaves, Leaves]:
         windows = {key: to_windows(value, size) for key, value in data.items()}
@@ -196,7 +202,7 @@ def join(pieces: list[Leaves]) -> Leaves:
 
 
 def to_windows(steps: Tensor, size: int) -> Tensor:
-    return steps.unflatten(0, (-1, size)).transpose(0, 1)
+    return steps.reshape(len(steps) // size, size, *steps.shape[1:]).transpose(0, 1)
 
 
 def from_windows(windows: Tensor) -> Tensor:
