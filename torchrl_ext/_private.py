@@ -370,17 +370,19 @@ class SpecsOnly(EnvBase):
 
 
 def call_with_weights(module: torch.nn.Module, weights: TensorDictBase, call: Callable[[], Any]) -> Any:
-    """`call()` inside `weights.to_module(module)`, which alone takes a fifth as long as a small network's update."""
+    """`call()` inside `weights.to_module(module)`, without the cost of building a tensordict to swap back."""
     slots: list[tuple[dict[str, Any], str, Any, Any]] = []
 
     def find_slots(owner: Any, level: TensorDictBase) -> bool:
         for name, value in entries(level):
+            if name in owner._modules:
+                if type(value) is not TensorDict or not find_slots(owner._modules[name], value):
+                    return False
+                continue
             table = owner._parameters if name in owner._parameters else owner._buffers
-            child = owner._modules.get(name)
-            if type(table) is dict and name in table:
-                slots.append((table, name, value, table[name]))
-            elif child is None or isinstance(child, TensorDictBase) or not find_slots(child, value):
+            if type(table) is not dict or name not in table or isinstance(owner, TensorDictBase):
                 return False
+            slots.append((table, name, value, table[name]))
         return True
 
     if torch.compiler.is_compiling() or not find_slots(module, getattr(weights, "_param_td", weights)):

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from torchrl.modules import GRUModule, LSTMModule, QValueModule, TransformerModule
 
-from torchrl_ext._private import has_hooks
+from torchrl_ext._private import calls_by_position, has_hooks
 from torchrl_ext.batch import IS_INIT, Key, as_key
 from torchrl_ext.training.sequences import Leaves, Sequences, leaves_under
 from torchrl_ext.training.stages import (
@@ -75,12 +75,13 @@ def plan(network: TensorDictModuleBase, sequences: Sequences, inputs: list[Key],
 
     stages: list[Stage] = []
     example, spans = given, _spans(modules, keys)
-    devices = [] if sequences.device.type == "cpu" else [sequences.device]
+    devices = [] if sequences.on_cpu else [sequences.device]
     with torch.no_grad(), torch.random.fork_rng(devices, device_type=sequences.device.type):
         for first, last, own in spans:
             members, before = parts[first : last + 1], example
             for part in members:
                 example, attends = _try(part, example)
+                part.by_position = _positions(part.module, example)
                 if attends and own:
                     raise ValueError(
                         f"R2D2Loss cannot unroll {name_of(part.module)}: it keeps memory inside itself, and lies "
@@ -158,6 +159,14 @@ def _try(part: Part, example: Leaves) -> tuple[Leaves, bool]:
     )
 
 
+def _positions(module: TensorDictModuleBase, example: Leaves) -> tuple[list[Key], list[Key]] | None:
+    """The keys of a plain `TensorDictModule` whose function takes and gives only tensors."""
+    if type(module) is not TensorDictModule or not calls_by_position(module) or module.inplace is not True:
+        return None
+    keys = [as_key(key) for key in module.in_keys], [as_key(key) for key in module.out_keys]
+    return keys if all(key in example for key in (*keys[0], *keys[1])) else None
+
+
 def _recurrence(
     parts: list[Part], keys: list[Key], example: Leaves, modules: list[TensorDictModuleBase], action: Key
 ) -> Stepped:
@@ -177,7 +186,7 @@ def _recurrence(
     module = part.module
     plain = type(module) in STOCK and not has_hooks(module) and module.recurrent_backend in ("pad", "auto")
     if plain and [as_key(key) for key in module.out_keys[1:]] == [("next", *as_key(k)) for k in module.in_keys[1:-1]]:
-        return Bare(parts, keys)
+        return Bare(parts)
     state = {key: value[:ROWS] for key, value in example.items() if key in keys}
     by_step = {key: value for key, value in example.items() if key not in keys}
     by_step[IS_INIT] = torch.zeros_like(by_step[IS_INIT])

@@ -44,7 +44,7 @@ class Steps:
 
 
 class Sequences:
-    """A sample's sequences. Arrays of one value a sequence are indexed by `Steps.sequence`.
+    """A sample's sequences, those with most main steps first. Arrays of one value a sequence are indexed by `Steps.sequence`.
 
     Attributes:
         row, begin, last: a sequence's window, and its first and last column.
@@ -67,6 +67,7 @@ class Sequences:
                 "SequenceReplayBuffer, not a collector's batch."
             )
         self.device = self.leaves[VALIDITY_MASK].device
+        self.on_cpu = self.device.type == "cpu"
         valid, learning, is_init = self._flags(VALIDITY_MASK), self._flags(LEARNING_MASK), self._flags(IS_INIT)
         learned, columns = valid & learning, valid.shape[1]
         if not learned.any():
@@ -87,17 +88,15 @@ class Sequences:
         (row, begin), last = begins.nonzero(), ends.nonzero()[1]
         start = np.maximum(begin, learned.argmax(1)[row])
         final = np.minimum(last, np.where(learned, np.arange(columns), -1).max(1)[row])  # the last learning step
-        self.row, self.begin, self.start, self.last, final = np.stack([row, begin, start, last, final])[
-            :, start <= final
-        ]
+        over = self.under_next(terminated).numpy(force=True)[row, last].reshape(len(row), -1).all(1)
+        lengths = (np.minimum(last + ~over, final + self.n_step) + 1 - start) * (start <= final)
+        kept = np.argsort(-lengths, kind="stable")[: np.count_nonzero(lengths)]
+        self.row, self.begin, self.start, self.last = row[kept], begin[kept], start[kept], last[kept]
+        self.burn_in, self.main = Steps(self.start - self.begin), Steps(lengths[kept])
         self.first = self.begin == valid.argmax(1)[self.row]
         self.state = leaves_under(sample, state_keys)
         self.before = {key: self.take(values, self.row, self.begin) for key, values in self.state.items()}
         self.fresh = is_init[self.row, self.begin] & ~self._cut_short()
-
-        over = self.under_next(terminated).numpy(force=True)[self.row, self.last].reshape(len(self.row), -1).all(1)
-        self.burn_in = Steps(self.start - self.begin)
-        self.main = Steps(np.minimum(self.last + ~over, final + self.n_step) + 1 - self.start)
 
     def _flags(self, key: Key, default: bool = False) -> np.ndarray:
         flags = self.leaves.get(key)
@@ -119,13 +118,14 @@ class Sequences:
         return self.leaves[path]
 
     def tensor(self, array: np.ndarray) -> Tensor:
-        return torch.as_tensor(array, device=self.device)
+        tensor = torch.from_numpy(array)
+        return tensor if self.on_cpu else tensor.to(self.device)
 
     def take(self, values: Tensor, rows: np.ndarray, columns: np.ndarray) -> Tensor:
         """A copy of `values[rows, columns]`."""
         if not values.is_contiguous():
             return values[self.tensor(rows), self.tensor(columns)]
-        return values.flatten(0, 1).index_select(0, self.tensor(rows * values.shape[1] + columns))  # twice as fast
+        return values.flatten(0, 1).index_select(0, self.tensor(rows * values.shape[1] + columns))
 
     def inputs(self, keys: list[Key], steps: Steps, action: NestedKey | None = None) -> Leaves:
         """What the network reads at these steps, less its state. With `action`, also the action that was taken."""
@@ -155,12 +155,13 @@ class Sequences:
         """The state before each sequence. `at_reset` keeps, from call to call, the state that episodes begin with."""
         out = {}
         (resets,), later = (self.first & self.fresh).nonzero(), ~self.first
+        several = later.any()
         for key, values in self.state.items():
-            state = self.before[key].clone()
+            state = self.before[key] if stored and not several else self.before[key].clone()
             if len(resets):
                 at_reset[key] = state[resets[0]].clone()
             # With `state_keys`, every column repeats the state before the window, which is not a later episode's.
-            if later.any() and (values.stride(1) == 0 or (values == values[:, :1]).all()):
+            if several and (values.stride(1) == 0 or (values == values[:, :1]).all()):
                 state[self.tensor(later)] = at_reset.get(key, state.new_zeros(())).to(state)
             if not stored:
                 state[self.tensor(self.first)] = 0

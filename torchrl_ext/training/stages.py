@@ -11,10 +11,12 @@ from itertools import groupby
 
 import numpy as np
 import torch
+from tensordict import TensorDictBase
 from tensordict.nn import TensorDictModuleBase
 from torch import Tensor
 from torchrl.modules import LSTMModule, set_recurrent_mode
 
+from torchrl_ext._private import has_hooks
 from torchrl_ext.batch import IS_INIT, Key, as_key, nest
 from torchrl_ext.training.sequences import TAKEN, Leaves, Sequences, Steps, leaves_of
 
@@ -26,13 +28,19 @@ class Part:
     module: TensorDictModuleBase
     groups: dict[Key, Sequence[int]]  # the further batch dimensions of the sample's nested tensordicts
     needs_time: bool = False  # it fails without a time dimension
+    by_position: tuple[list[Key], list[Key]] | None = None  # its keys, if it only hands tensors to a function
 
     def call(self, data: Leaves, dims: int) -> Leaves:
         """`data` with the module's outputs. One batch dimension means separate steps, and two mean windows."""
         if self.needs_time and dims == 1:
-            out = self.call({key: value.unsqueeze(1) for key, value in data.items()}, 2)
-            return {key: value.squeeze(1) for key, value in out.items()}
+            timed = self.call({key: value.unsqueeze(1) for key, value in data.items()}, 2)
+            return {key: value.squeeze(1) for key, value in timed.items()}
         with set_recurrent_mode(dims == 2):
+            if self.by_position and not has_hooks(self.module):  # spares a tensordict for each call
+                out = self.module.module(*[data.get(key) for key in self.by_position[0]])
+                if isinstance(out, (dict, TensorDictBase)):
+                    out = tuple(out[key] for key in self.module.out_keys)
+                return data | dict(zip(self.by_position[1], out if isinstance(out, tuple) else (out,)))
             inputs = nest(data, data[IS_INIT].shape[:dims], self.groups, timed=dims == 2)
             return data | leaves_of(self.module(inputs))
 
@@ -86,16 +94,24 @@ class Stepped:
     def __call__(self, burn_in: Leaves, main: Leaves, sequences: Sequences, state: Leaves) -> None:
         state = self.own(state, sequences)
         if burn_in:
-            order = sequences.tensor(sequences.burn_in.order)
             with torch.no_grad():
-                warm = self.run(burn_in, sequences.burn_in, select(state, order), sequences)
-            for key, value in warm.items():
-                cold = state[key] if key in state else value.new_zeros(len(sequences.row), *value.shape[1:])
-                state[key] = cold.to(value.dtype).index_copy(0, order, value)
-        self.run(main, sequences.main, select(state, sequences.tensor(sequences.main.order)), sequences)
+                state = self.warm_up(burn_in, state, sequences)
+        self.run(main, sequences.main, state, sequences)
+
+    def warm_up(self, data: Leaves, state: Leaves, sequences: Sequences) -> Leaves:
+        """The state after the burn-in, which some sequences may lack."""
+        steps = sequences.burn_in
+        if steps.sizes[-1] == len(steps.lengths):  # all are as long, and so in their own order
+            return self.run(data, steps, state, sequences)
+        order = sequences.tensor(steps.order)
+        warm = self.run(data, steps, select(state, order), sequences)
+        for key, value in warm.items():
+            cold = state[key] if key in state else value.new_zeros(len(steps.lengths), *value.shape[1:])
+            warm[key] = cold.to(value.dtype).index_copy(0, order, value)
+        return warm
 
     def own(self, state: Leaves, sequences: Sequences) -> Leaves:
-        return {key: value for key, value in state.items() if is_under(key, self.keys)}
+        return {key: value for key, value in state.items() if key in self.keys or is_under(key, self.keys)}
 
     def needed(self, data: Leaves) -> Leaves:
         return data
@@ -165,23 +181,25 @@ class Windowed(Stepped):
 
 
 class Bare(Windowed):
-    """A stock module itself. Calling its torch layer saves a fifth of the time of a small network."""
+    """A stock module itself. Its torch layer is called directly, which spares the tensordicts and a state for each step."""
+
+    def __init__(self, parts: list[Part]) -> None:
+        source, *keys = (as_key(key) for key in parts[0].module.in_keys[:-1])
+        super().__init__(parts, keys)
+        self.source, self.result = source, as_key(parts[0].module.out_keys[0])
 
     def needed(self, data: Leaves) -> Leaves:
-        key = as_key(self.parts[0].module.in_keys[0])
-        return {key: data[key]}
+        return {self.source: data[self.source]}
 
     def advance(self, data: Leaves, state: Leaves, size: int) -> tuple[Leaves, Leaves]:
-        module = self.parts[0].module
-        source, *keys = (as_key(key) for key in module.in_keys[:-1])
-        inputs = to_windows(data[source], size)
+        module, keys, inputs = self.parts[0].module, self.keys, to_windows(data[self.source], size)
         hidden = [state[key].transpose(0, 1).contiguous() for key in keys] if state else None
         if isinstance(module, LSTMModule):
             out, hidden = module.lstm(inputs, hidden and tuple(hidden))
         else:
             out, *hidden = module.gru(inputs, hidden and hidden[0])
         state = {key: value.transpose(0, 1) for key, value in zip(keys, hidden or ())}
-        return {as_key(module.out_keys[0]): from_windows(out)}, state
+        return {self.result: from_windows(out)}, state
 
 
 Stage = Memoryless | Attending | Stepped
