@@ -278,19 +278,6 @@ def test_any_windows_and_flags_give_an_actors_errors(layout, name, n_step, done,
     (assert_errors if name in ATTENDING else assert_matches)(loss, sample, errors)
 
 
-@pytest.mark.parametrize("name", ["lstm", "cell"])
-def test_thinned_state_does_not_reach_a_later_episode(name):
-    torch.manual_seed(0)
-    network, keys = around(*CORES[name][0]()), list(CORES[name][1])
-    loss, target = make_loss(network, gamma=0.9, n_step=2)
-    for rows in (["^..t...", "...c.."], [".t..c."]):  # only the first shows the state after a reset
-        sample = make_sample(rows, 1, 4, CORES[name][1])
-        errors = loop_errors(sample, network, target, keys, 2)
-        for key in keys:
-            sample[key] = sample[key][:, :1].expand_as(sample[key])
-        assert_matches(loss, sample, errors)
-
-
 def test_a_transformer_learns_only_from_episodes_whose_start_it_sees():
     torch.manual_seed(0)
     network = around(transformer())

@@ -70,7 +70,7 @@ def plan(network: TensorDictModuleBase, sequences: Sequences, inputs: list[Key],
     parts = [Part(module, groups) for module in modules]
     picked = np.random.default_rng(0).integers(len(sequences.main.time), size=ROWS * TIMES)
     given = select(sequences.inputs(inputs, sequences.main), sequences.tensor(picked))
-    given |= select(sequences.initial_state(True, {}), sequences.tensor(sequences.main.sequence[picked]))
+    given |= select(sequences.before, sequences.tensor(sequences.main.sequence[picked]))
     given[IS_INIT][:ROWS], given[IS_INIT][ROWS:] = True, False
 
     stages: list[Stage] = []

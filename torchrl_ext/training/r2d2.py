@@ -16,7 +16,7 @@ from torchrl.objectives import LossModule, distance_loss
 from torchrl_ext._private import call_with_weights
 from torchrl_ext.batch import IS_INIT, LEARNING_MASK, MASK, VALIDITY_MASK, as_key, is_done
 from torchrl_ext.training.plan import name_of, plan, state_keys
-from torchrl_ext.training.sequences import Leaves, Sequences
+from torchrl_ext.training.sequences import Sequences
 from torchrl_ext.training.stages import Attending, Memoryless, Stage, Stepped
 
 
@@ -125,7 +125,6 @@ class R2D2Loss(LossModule):
         inputs = map(as_key, self.value_network.in_keys)
         self.observation_keys = [key for key in inputs if key not in (*self.state_keys, IS_INIT)]
         self._stages: list[Stage] | None = None  # planned on the first sample
-        self._at_reset: Leaves = {}
 
     @property
     def in_keys(self) -> list[NestedKey]:
@@ -187,7 +186,7 @@ class R2D2Loss(LossModule):
         main, burn_in = sequences.inputs(self.observation_keys, sequences.main, action), {}
         if len(sequences.burn_in.time) and not all(isinstance(stage, Memoryless) for stage in stages):
             burn_in = sequences.inputs(self.observation_keys, sequences.burn_in, action)
-        state = sequences.initial_state(self.stored_state, self._at_reset)
+        state = sequences.initial_state(self.stored_state)
 
         def action_values() -> Tensor:
             warm, out = dict(burn_in), dict(main)

@@ -94,8 +94,8 @@ class Sequences:
         self.row, self.begin, self.start, self.last = row[kept], begin[kept], start[kept], last[kept]
         self.burn_in, self.main = Steps(self.start - self.begin), Steps(lengths[kept])
         self.first = self.begin == valid.argmax(1)[self.row]
-        self.state = leaves_under(sample, state_keys)
-        self.before = {key: self.take(values, self.row, self.begin) for key, values in self.state.items()}
+        state = leaves_under(sample, state_keys)
+        self.before = {key: self.take(values, self.row, self.begin) for key, values in state.items()}
         self.fresh = is_init[self.row, self.begin] & ~self._cut_short()
 
     def _flags(self, key: Key, default: bool = False) -> np.ndarray:
@@ -104,9 +104,11 @@ class Sequences:
 
     def _cut_short(self) -> np.ndarray:
         """The replay sets "is_init" after padding, also where eviction or a gap has taken the episode's start."""
-        padded, at = self.first & (self.begin > 0), (self.row, self.begin)
+        padded = self.first & (self.begin > 0)
+        if not padded.any():
+            return padded
         if EPISODE_STEP in self.leaves:
-            return padded & self._flags(EPISODE_STEP)[at]
+            return padded & self._flags(EPISODE_STEP)[self.row, self.begin]
         remembers = np.zeros_like(padded)
         for state in self.before.values():
             remembers |= is_done(to_numpy(state) != 0)
@@ -151,22 +153,12 @@ class Sequences:
             out[TAKEN] = self.take(self.sample.get(action), rows, columns)
         return out
 
-    def initial_state(self, stored: bool, at_reset: Leaves) -> Leaves:
-        """The state before each sequence. `at_reset` keeps, from call to call, the state that episodes begin with."""
-        out = {}
-        (resets,), later = (self.first & self.fresh).nonzero(), ~self.first
-        several = later.any()
-        for key, values in self.state.items():
-            state = self.before[key] if stored and not several else self.before[key].clone()
-            if len(resets):
-                at_reset[key] = state[resets[0]].clone()
-            # With `state_keys`, every column repeats the state before the window, which is not a later episode's.
-            if several and (values.stride(1) == 0 or (values == values[:, :1]).all()):
-                state[self.tensor(later)] = at_reset.get(key, state.new_zeros(())).to(state)
-            if not stored:
-                state[self.tensor(self.first)] = 0
-            out[key] = state
-        return out
+    def initial_state(self, stored: bool) -> Leaves:
+        """The state before each sequence. If not `stored`, a window's first starts from zeros."""
+        if stored:
+            return self.before
+        first = self.tensor(self.first.nonzero()[0])
+        return {key: state.index_fill(0, first, 0) for key, state in self.before.items()}
 
     def learning_steps(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The steps in `mask`: their places among the main steps, their rows and their columns."""
