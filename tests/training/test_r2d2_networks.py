@@ -1,5 +1,6 @@
 """R2D2Loss with the networks and flags that users bring, against an actor's loop over the whole network."""
 
+import inspect
 import math
 import threading
 from functools import cache
@@ -247,6 +248,7 @@ def windows(draw):
 @pytest.mark.parametrize("name", CORES)
 def test_every_network_gives_an_actors_errors_and_gradients(name):
     loss, target, network = build(name)
+    torch.manual_seed(0)
     loss.n_step = 3
     loss.set_keys(done=None, terminated=None)
     rows = ["^.........", "  ..t..c.", ".c...t   ", " ...c...t", "^..t.t...."]
@@ -276,6 +278,25 @@ def test_any_windows_and_flags_give_an_actors_errors(layout, name, n_step, done,
     sample = make_sample(rows, burn_in, length, CORES[name][1])
     errors = loop_errors(sample, network, target, list(CORES[name][1]), n_step, done, terminated)
     (assert_errors if name in ATTENDING else assert_matches)(loss, sample, errors)
+
+
+def test_an_agents_lost_life_stops_only_its_own_return():
+    torch.manual_seed(0)
+    linear = nn.Linear(WIDTH, WIDTH).double()
+    alone = [make_sample(rows, 1, 5, {}) for rows in ([".l..c..", " ...l. "], ["...lc..", " l.... "])]
+    together = alone[0].copy()
+    for key in ["observation", "action", ("next", "observation"), ("next", "reward"), ("next", "end-of-life")]:
+        together[key] = torch.stack([sample[key] for sample in alone], 2)
+    loss = R2D2Loss(Module(linear, ["observation"], ["action_value"]), n_step=3, delay_value=False)
+    loss.set_keys(terminated="end-of-life")
+    for sample in (together, *alone):
+        loss(sample)
+    torch.testing.assert_close(together["td_error"], torch.stack([sample["td_error"] for sample in alone], 2))
+
+
+def test_help_explains_every_argument():
+    for name in inspect.signature(R2D2Loss.__init__).parameters.keys() - {"self"}:
+        assert f"{name}: " in R2D2Loss.__doc__
 
 
 def test_a_transformer_learns_only_from_episodes_whose_start_it_sees():
@@ -324,13 +345,14 @@ def test_layers_with_noise_statistics_or_lazy_weights_are_taken():
         (lambda: around(Module(RunningSum(False), ["x", "is_init"], ["x"])), "RunningSum.*earlier calls"),
         (lambda: around(Module(nn.RNN(WIDTH, WIDTH), ["x"], ["x", "_"])), "RNN.*other rows"),
         (lambda: around(add("x", "h"), transformer(), after=[remember_action()]), "TransformerModule.*between"),
+        (lambda: around(Module(lambda x: x.cumsum(-2)[:, :, :], ["x"], ["x"])), "lambda.*burn_in"),
         (lambda: around(Module(nn.Linear(7, WIDTH), ["x"], ["x"])), "Linear.*shapes"),
         (lambda: around(after=[DistributionalQValueModule("categorical", torch.ones(3))]), "Distributional"),
     ],
 )
 def test_what_cannot_be_unrolled_is_named(network, message):
     with pytest.raises(ValueError, match=message):
-        R2D2Loss(network(), delay_value=False)(make_sample(["^....."], 2, 2, H))
+        R2D2Loss(network(), delay_value=False)(make_sample(["....."], 2, 2, H))
 
 
 @pytest.mark.parametrize("written", [NEXT_H, "h"])

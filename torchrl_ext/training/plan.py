@@ -14,7 +14,7 @@ from tensordict import TensorDictBase
 from tensordict.nn import TensorDictModule, TensorDictModuleBase, TensorDictSequential
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
-from torchrl.modules import GRUModule, LSTMModule, QValueModule, TransformerModule
+from torchrl.modules import GRUModule, LSTMModule, QValueModule, TransformerModule, set_recurrent_mode
 
 from torchrl_ext._private import calls_by_position, has_hooks
 from torchrl_ext.batch import IS_INIT, Key, as_key
@@ -34,6 +34,7 @@ from torchrl_ext.training.stages import (
 )
 
 ROWS, TIMES = 3, 5  # the example that modules are tried on
+MASKED = 1e8  # values beyond this stand for illegal actions
 STOCK = (LSTMModule, GRUModule)
 
 
@@ -41,8 +42,9 @@ def modules_in_turn(network: TensorDictModuleBase, outermost: bool = True) -> li
     """The members of nested `TensorDictSequential`s, as far as calling them in turn is all that those do."""
     if type(network).forward is not TensorDictSequential.forward or has_hooks(network) or network.partial_tolerant:
         return [network]
-    held: Any = network.module
-    members = list(held.values() if isinstance(held, nn.ModuleDict) else held)
+    members: Any = network.module
+    if isinstance(members, nn.ModuleDict):
+        members = members.values()
     if not outermost and any(key not in network.out_keys for member in members for key in member.out_keys):
         return [network]
     return [module for member in members for module in modules_in_turn(member, False)]
@@ -76,11 +78,11 @@ def plan(network: TensorDictModuleBase, sequences: Sequences, inputs: list[Key],
     stages: list[Stage] = []
     example, spans = given, _spans(modules, keys)
     devices = [] if sequences.on_cpu else [sequences.device]
-    with torch.no_grad(), torch.random.fork_rng(devices, device_type=sequences.device.type):
+    with torch.no_grad(), set_recurrent_mode(False), torch.random.fork_rng(devices, device_type=sequences.device.type):
         for first, last, own in spans:
             members, before = parts[first : last + 1], example
             for part in members:
-                example, attends = _try(part, example)
+                example, attends = _try(part, example, bool(own))
                 part.by_position = _positions(part.module, example)
                 if attends and own:
                     raise ValueError(
@@ -131,10 +133,10 @@ def _spans(modules: list[TensorDictModuleBase], keys: list[Key]) -> list[tuple[i
     return spans
 
 
-def _try(part: Part, example: Leaves) -> tuple[Leaves, bool]:
+def _try(part: Part, example: Leaves, has_state: bool) -> tuple[Leaves, bool]:
     """The example with the module's outputs, and whether the module looks back without declared state."""
     if any(is_lazy(value) for value in (*part.module.parameters(), *part.module.buffers())):
-        part.call(_cloned(example), 1)
+        part.on_steps(_cloned(example))
     if any(isinstance(module, TransformerModule) for module in part.module.modules()):
         return _as_windows(part, example), True
     noise = torch.get_rng_state()
@@ -148,9 +150,11 @@ def _try(part: Part, example: Leaves) -> tuple[Leaves, bool]:
             raise ValueError(f"{name_of(part.module)} fails on a batch of single steps: {error!r}") from error
     if not torch.equal(noise, torch.get_rng_state()) or not _agree(stepped, _as_steps(_copy(part), example)):
         return stepped, False  # random outputs cannot be compared
+    if part.needs_time and not has_state:
+        return stepped, not _agree(stepped, _as_windows(part, example))
     for attends in (False, True):
         with suppress(Exception):  # a form that the module does not take
-            out = _as_windows(part, example) if attends else _copy(part).call(_cloned(example), 1)
+            out = _as_windows(part, example) if attends else _copy(part).on_steps(_cloned(example))
             if _agree(stepped, out):
                 return stepped, attends
     raise ValueError(
@@ -244,13 +248,13 @@ def _cloned(data: Leaves) -> Leaves:
 
 def _as_steps(part: Part, example: Leaves) -> Leaves:
     steps = ({key: value[i * ROWS : (i + 1) * ROWS] for key, value in example.items()} for i in range(TIMES))
-    return join([_cloned(part.call(_cloned(step), 1)) for step in steps])
+    return join([_cloned(part.on_steps(_cloned(step))) for step in steps])
 
 
 def _as_windows(part: Part, example: Leaves) -> Leaves:
     """Each row by itself, so that a module which mixes rows gives something else than `_as_steps`."""
     rows = ({key: value[i::ROWS][None] for key, value in example.items()} for i in range(ROWS))
-    out = join([_copy(part).call(_cloned(row), 2) for row in rows])
+    out = join([_copy(part).on_windows(_cloned(row)) for row in rows])
     return {key: from_windows(value) for key, value in out.items()}
 
 
@@ -261,7 +265,9 @@ def _agree(one: Leaves, other: Leaves) -> bool:
             return False
         if value.is_floating_point() and value.numel():
             exact = value.is_cpu and value.element_size() >= 4 and not torch.is_autocast_enabled("cpu")
-            scale = value.float().nan_to_num(0, 0, 0).abs().max().item()
-            if not torch.allclose(value, other[key], rtol=0, atol=scale * (1e-4 if exact else 5e-2), equal_nan=True):
+            tolerance = 1e-4 if exact else 5e-2
+            sizes = value.float().abs()
+            scale = sizes.where(sizes < MASKED, 0).max().item()
+            if not torch.allclose(value, other[key], rtol=tolerance, atol=scale * tolerance, equal_nan=True):
                 return False
     return True

@@ -10,10 +10,17 @@ import torch
 from tensordict import NestedKey, TensorDict, TensorDictBase, TensorDictParams
 from tensordict.nn import TensorDictModuleBase
 from torch import Tensor, nn
-from torchrl.modules import DistributionalQValueModule, QValueActor, QValueModule, signed_hyperbolic, signed_parabolic
+from torchrl.modules import (
+    DistributionalQValueModule,
+    QValueActor,
+    QValueModule,
+    set_recurrent_mode,
+    signed_hyperbolic,
+    signed_parabolic,
+)
 from torchrl.objectives import LossModule, distance_loss
 
-from torchrl_ext._private import call_with_weights
+from torchrl_ext._private import call_with_weights, unchecked_tensordict
 from torchrl_ext.batch import IS_INIT, LEARNING_MASK, MASK, VALIDITY_MASK, as_key, is_done
 from torchrl_ext.training.plan import name_of, plan, state_keys
 from torchrl_ext.training.sequences import Sequences
@@ -153,14 +160,15 @@ class R2D2Loss(LossModule):
         for stage in self._stages:
             if isinstance(stage, Attending) and sequences.leave_out_partial(name_of(stage.part.module)):
                 tensordict.set(MASK, sequences.tensor(sequences.mask).reshape(tensordict.shape))
-        online, target = self._unroll(self._stages, sequences)
+        with set_recurrent_mode(False):
+            online, target = self._unroll(self._stages, sequences)
 
         steps, rows, columns = sequences.learning_steps()
         values = online.index_select(0, sequences.tensor(steps))
         action = sequences.take(sample[keys.action], rows, columns)
         chosen = _pick(values, action.to(torch.uint8).argmax(-1) if action.shape == values.shape else action)
         with torch.no_grad():
-            best = _pick(target, (online if self.double_dqn else target).max(-1).indices)
+            best = _pick(target, online.max(-1).indices) if self.double_dqn else target.amax(-1)
             returns = self._returns(sequences, best, steps, rows, columns).to(chosen.dtype)
 
         def widen(per_step: Tensor) -> Tensor:
@@ -169,15 +177,16 @@ class R2D2Loss(LossModule):
             return full.reshape(*tensordict.shape, *per_step.shape[1:])
 
         tensordict.set(keys.priority, widen((chosen.detach() - returns).abs()).unsqueeze(-1))
-        weights = torch.ones_like(returns)
         if self.use_prioritized_weights and (given := sample.get(keys.priority_weight, None)) is not None:
-            given = sequences.take(given, rows, columns)
-            weights = weights * _widened(given.reshape(given.shape[: chosen.ndim]), chosen.ndim)
+            given = sequences.take(given, rows, columns).to(torch.promote_types(given.dtype, chosen.dtype))
+            weights = _widened(given.reshape(given.shape[: chosen.ndim]), chosen.ndim).expand_as(chosen)
+        else:
+            weights = torch.ones_like(chosen)
         loss = distance_loss(chosen, returns, self.loss_function) * weights
-        if self.reduction == "none":
-            return TensorDict(loss=widen(loss))
-        total = weights.sum().clamp_min(torch.finfo(weights.dtype).tiny) if self.reduction == "mean" else 1
-        return TensorDict(loss=loss.sum() / total)
+        loss = widen(loss) if self.reduction == "none" else loss.sum()
+        if self.reduction == "mean":
+            loss = loss / weights.sum().clamp_min(torch.finfo(weights.dtype).tiny)
+        return unchecked_tensordict({"loss": loss}, torch.Size())
 
     def _unroll(self, stages: list[Stage], sequences: Sequences) -> tuple[Tensor, Tensor]:
         """Online and target action values at the main steps."""
@@ -207,7 +216,7 @@ class R2D2Loss(LossModule):
     ) -> Tensor:
         """The targets of these learning steps, given the state values of all main steps.
 
-        What does not depend on the values is worked out in numpy, whose calls cost a third as much.
+        What does not depend on the values is worked out in numpy, whose calls cost less.
         """
         keys, main, ndim = self.tensor_keys, sequences.main, values.ndim
         dtype = torch.promote_types(values.dtype, torch.float32)

@@ -15,7 +15,18 @@ from tensordict import NestedKey, TensorDictBase
 from torch import Tensor
 
 from torchrl_ext._private import entries
-from torchrl_ext.batch import DONE, EPISODE_STEP, IS_INIT, LEARNING_MASK, MASK, VALIDITY_MASK, Key, as_key, is_done, to_numpy
+from torchrl_ext.batch import (
+    DONE,
+    EPISODE_STEP,
+    IS_INIT,
+    LEARNING_MASK,
+    MASK,
+    VALIDITY_MASK,
+    Key,
+    as_key,
+    is_done,
+    to_numpy,
+)
 
 Leaves = dict[Key, Tensor]
 
@@ -44,7 +55,7 @@ class Steps:
 
 
 class Sequences:
-    """A sample's sequences, those with most main steps first. Arrays of one value a sequence are indexed by `Steps.sequence`.
+    """A sample's sequences, those with most main steps first. `Steps.sequence` indexes their arrays.
 
     Attributes:
         row, begin, last: a sequence's window, and its first and last column.
@@ -55,6 +66,7 @@ class Sequences:
         burn_in: the steps before `start`.
         main: the steps from `start` to the last that a target reads. Column `last + 1` is the "next" of `last`.
         mask: `[batch, time]`, the steps to learn from.
+        n_step: the most rewards in a target.
     """
 
     def __init__(

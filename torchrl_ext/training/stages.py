@@ -11,7 +11,6 @@ from itertools import groupby
 
 import numpy as np
 import torch
-from tensordict import TensorDictBase
 from tensordict.nn import TensorDictModuleBase
 from torch import Tensor
 from torchrl.modules import LSTMModule, set_recurrent_mode
@@ -30,19 +29,24 @@ class Part:
     needs_time: bool = False  # it fails without a time dimension
     by_position: tuple[list[Key], list[Key]] | None = None  # its keys, if it only hands tensors to a function
 
-    def call(self, data: Leaves, dims: int) -> Leaves:
-        """`data` with the module's outputs. One batch dimension means separate steps, and two mean windows."""
-        if self.needs_time and dims == 1:
-            timed = self.call({key: value.unsqueeze(1) for key, value in data.items()}, 2)
-            return {key: value.squeeze(1) for key, value in timed.items()}
-        with set_recurrent_mode(dims == 2):
-            if self.by_position and not has_hooks(self.module):  # spares a tensordict for each call
-                out = self.module.module(*[data.get(key) for key in self.by_position[0]])
-                if isinstance(out, (dict, TensorDictBase)):
-                    out = tuple(out[key] for key in self.module.out_keys)
-                return data | dict(zip(self.by_position[1], out if isinstance(out, tuple) else (out,)))
-            inputs = nest(data, data[IS_INIT].shape[:dims], self.groups, timed=dims == 2)
-            return data | leaves_of(self.module(inputs))
+    def on_steps(self, data: Leaves) -> Leaves:
+        """`data`, with the module's outputs for these separate steps. Recurrent mode must be off."""
+        if not self.needs_time:
+            return self._call(data, 1)
+        out = self.on_windows({key: value.unsqueeze(1) for key, value in data.items()})
+        return {key: value.squeeze(1) for key, value in out.items()}
+
+    def on_windows(self, data: Leaves) -> Leaves:
+        with set_recurrent_mode(True):
+            return self._call(data, 2)
+
+    def _call(self, data: Leaves, dims: int) -> Leaves:
+        if self.by_position and not has_hooks(self.module):  # spares a tensordict for each call
+            out = self.module.module(*[data.get(key) for key in self.by_position[0]])
+            if not isinstance(out, (Tensor, tuple)):
+                out = tuple(out[key] for key in self.module.out_keys)
+            return data | dict(zip(self.by_position[1], out if isinstance(out, tuple) else (out,)))
+        return data | leaves_of(self.module(nest(data, data[IS_INIT].shape[:dims], self.groups, timed=dims == 2)))
 
 
 @dataclass
@@ -55,8 +59,8 @@ class Memoryless:
     def __call__(self, burn_in: Leaves, main: Leaves, sequences: Sequences, state: Leaves) -> None:
         if burn_in and self.feeds_memory:
             with torch.no_grad():
-                burn_in.update(self.part.call(burn_in, 1))
-        main.update(self.part.call(main, 1))
+                burn_in.update(self.part.on_steps(burn_in))
+        main.update(self.part.on_steps(main))
 
 
 @dataclass
@@ -75,7 +79,7 @@ class Attending:
         steps = {key: torch.cat([burn_in[key], value]) if burn_in else value for key, value in main.items()}
         windows = {key: value[index] for key, value in steps.items()}
         windows[IS_INIT][:, 0], windows[IS_INIT][:, 1:] = True, False
-        for key, value in self.part.call(dict(windows), 2).items():
+        for key, value in self.part.on_windows(windows).items():
             if value is not windows.get(key):
                 value = sequences.take(value, of, time)
                 main[key] = value[len(before.time) :]
@@ -126,7 +130,9 @@ class Stepped:
             out, state = self.advance(self.needed(data), state, blocks[0][1])
             data.update(out)
             return state
-        pieces = {key: value.split([times * size for times, size in blocks]) for key, value in self.needed(data).items()}
+        pieces = {
+            key: value.split([times * size for times, size in blocks]) for key, value in self.needed(data).items()
+        }
         outputs, ended = [], []
         for i, (_, size) in enumerate(blocks):
             if i and size < blocks[i - 1][1]:
@@ -141,7 +147,7 @@ class Stepped:
         """The outputs for one block, and the state after it."""
         out = {key: value.clone() for key, value in (data | state).items()}  # a cell may write to its inputs
         for part in self.parts:
-            out = part.call(out, 1)
+            out = part.on_steps(out)
             if self.action in out:
                 out[self.action] = out[TAKEN]
         return out, self.next_state(out)
@@ -174,14 +180,14 @@ class Windowed(Stepped):
         windows = {key: to_windows(value, size) for key, value in data.items()}
         times = windows[IS_INIT].shape[1]
         windows |= {key: value.unsqueeze(1).expand(size, times, *value.shape[1:]) for key, value in state.items()}
-        out = self.parts[0].call(windows, 2)
+        out = self.parts[0].on_windows(windows)
         state = {key: value[:, -1] for key, value in self.next_state(out).items()}
         new = (key for key in out if out[key] is not windows.get(key) and key[1:] not in state)
         return {key: from_windows(out[key]) for key in new}, state
 
 
 class Bare(Windowed):
-    """A stock module itself. Its torch layer is called directly, which spares the tensordicts and a state for each step."""
+    """A stock module itself. Calling its torch layer directly spares tensordicts, and a state for each step."""
 
     def __init__(self, parts: list[Part]) -> None:
         source, *keys = (as_key(key) for key in parts[0].module.in_keys[:-1])
@@ -220,7 +226,7 @@ def join(pieces: list[Leaves]) -> Leaves:
 
 
 def to_windows(steps: Tensor, size: int) -> Tensor:
-    return steps.reshape(len(steps) // size, size, *steps.shape[1:]).transpose(0, 1)
+    return torch.unflatten(steps, 0, (-1, size)).transpose(0, 1)
 
 
 def from_windows(windows: Tensor) -> Tensor:
