@@ -1,7 +1,9 @@
 """The replay round beside stock TorchRL and a bare numpy gather.
 
 A round writes 500 steps that carry LSTM-256 state, samples 64 windows of 120 steps (40 of burn-in) from
-a full buffer, and updates their priorities. The other rows change one thing each.
+a full buffer, and updates their priorities. The rows after "pixels" change one thing each.
+"dreamer" samples 16 full windows of 64 steps; "transitions" draws and reprioritizes 3-step transitions; and "steps"
+writes one step of each env at a time.
 Stock prioritized samplers need TorchRL's compiled extension; where it does not load, choose --contenders.
 """
 
@@ -16,11 +18,20 @@ from functools import partial
 import numpy as np
 import torch
 from tensordict import TensorDict
-from torchrl.data import LazyTensorStorage, PrioritizedSampler, PrioritizedSliceSampler, Sequence
+from torchrl.data import (
+    LazyMemmapStorage,
+    LazyTensorStorage,
+    PrioritizedSampler,
+    PrioritizedSliceSampler,
+    Sequence,
+    SliceSampler,
+)
 from torchrl.data import TensorDictReplayBuffer as StockBuffer
+from torchrl.envs import MultiStepTransform
 
 from benchmarks.harness import interleave, parse_options, rate, report
 from torchrl_ext import SequenceReplayBuffer
+from torchrl_ext.replay import TransitionReplayBuffer
 
 BATCH = 64
 STATE = ["recurrent_state_h", "recurrent_state_c"]
@@ -38,6 +49,8 @@ class Workload:
     stride: int = 40
     alpha: float = 0.9
     state: bool = True
+    frame: tuple = (1, 84, 84)
+    frames: int = 4
 
     def chunks(self):
         """An endless stream of `[envs, chunk]` batches, or `[chunk]` for one env."""
@@ -62,11 +75,17 @@ class Workload:
             next={"reward": done.float(), "done": done, "terminated": done, "truncated": done & False},
             batch_size=step.shape,
         )
-        keys = {"pixels": ((1, 84, 84), torch.uint8, 4)} if self.pixels else {"observation": ((17,), torch.float)}
+        keys = (
+            {"pixels": (self.frame, torch.uint8, self.frames)} if self.pixels else {"observation": ((17,), torch.float)}
+        )
         keys |= dict.fromkeys(STATE if self.state else (), ((1, 256), torch.float))
         for key, spec in keys.items():
             data[key], data["next", key] = observations(*spec)
         return itertools.cycle([part.squeeze(0).clone() for part in data.split(self.chunk, 1)])
+
+    @property
+    def frame_stack(self):
+        return {"pixels": self.frames} if self.pixels else None
 
     def ours(self, **options):
         return SequenceReplayBuffer(
@@ -76,7 +95,7 @@ class Workload:
             length=self.length,
             stride=self.stride,
             alpha=self.alpha,
-            frame_stack={"pixels": 4} if self.pixels else None,
+            frame_stack=self.frame_stack,
             state_keys=STATE if self.state else None,
             **options,
         )
@@ -187,6 +206,50 @@ def writing(work):
     yield partial(rate, lambda: replay.extend(next(chunks)) is not None)
 
 
+@contextmanager
+def dreamer(source, work):
+    if source == "ours":
+        replay = SequenceReplayBuffer(work.size, length=64, batch_size=16, cross_episodes=True)
+    else:
+        sampler = SliceSampler(slice_len=64, traj_key=("collector", "traj_ids"), cache_values=True)
+        replay = StockBuffer(storage=LazyTensorStorage(work.size), sampler=sampler, batch_size=16 * 64)
+    work.fill(replay)
+    yield partial(rate, lambda: replay.sample() is not None)
+
+
+def transition_buffer(source, work, storage=LazyTensorStorage, **options):
+    if source == "ours":
+        return TransitionReplayBuffer(work.size, 3, alpha=work.alpha, frame_stack=work.frame_stack, **options)
+    sampler = PrioritizedSampler(work.size, work.alpha, 0.6) if work.alpha else None
+    return StockBuffer(storage=storage(work.size), sampler=sampler, **options)
+
+
+@contextmanager
+def transitions(source, work, batch):
+    """Stock sums its rewards when it writes, which is not timed."""
+    options = {} if source == "ours" else {"transform": MultiStepTransform(3, 0.99)}
+    replay, errors = transition_buffer(source, work, batch_size=batch, **options), torch.rand(batch, 1)
+    work.fill(replay)
+
+    def one_round():
+        replay.update_tensordict_priority(replay.sample().set("td_error", errors))
+        return 1
+
+    yield partial(rate, one_round)
+
+
+@contextmanager
+def stepping(make, work):
+    """One step of each env at a time, into a full buffer. Stock takes several envs' steps through `extend`."""
+    replay, chunks = make(work), replace(work, chunk=1).chunks()
+    steps = itertools.cycle([next(chunks).squeeze(-1) for _ in range(work.episode)])
+    add = replay.extend if work.envs > 1 and type(replay) is StockBuffer else replay.add
+    while replay.write_count < work.size:
+        add(next(steps))
+    os.sync()
+    yield partial(rate, lambda: add(next(steps)) is not None)
+
+
 def bytes_a_step(work):
     replay = work.ours()
     work.fill(replay)
@@ -195,6 +258,24 @@ def bytes_a_step(work):
 
 VECTORS, PIXELS = Workload(), Workload(pixels=True, size=50_000)
 SMALL = Workload(size=100_000, episode=128, state=False)
+DREAMER = Workload(pixels=True, size=20_000, state=False, frame=(3, 64, 64), frames=1)
+FLAT = {"atari": replace(PIXELS, state=False), "vectors": replace(VECTORS, state=False)}
+
+
+def step_by_step(work):
+    uniform = replace(work, alpha=0)
+    contenders = {
+        "ours": partial(stepping, partial(transition_buffer, "ours"), work),
+        "sequences": partial(stepping, lambda work: replace(work, stride=None).ours(), work),
+        "stock-memory": partial(stepping, partial(transition_buffer, "stock"), uniform),
+        "stock-memmap": partial(stepping, partial(transition_buffer, "stock", storage=LazyMemmapStorage), uniform),
+        "stock-prioritized": partial(stepping, partial(transition_buffer, "stock"), work),
+    }
+    return contenders, [("stock-best", "ours"), ("stock-best", "sequences")]
+
+
+def both(contender, *args):
+    return {source: partial(contender, source, *args) for source in ("ours", "stock")}, [("stock", "ours")]
 
 
 def beside_stock(work):
@@ -216,6 +297,14 @@ ROWS = {
         },
         [("stock-best", "ours"), ("stock-best", "shared")],
     ),
+    "dreamer": both(dreamer, DREAMER),
+    **{f"transitions-{name}-{batch}": both(transitions, FLAT[name], batch) for name in FLAT for batch in (32, 256)},
+    "transitions-uniform": both(transitions, replace(FLAT["vectors"], alpha=0), 256),
+    **{
+        f"steps-{name}-{envs}": step_by_step(replace(FLAT[name], envs=envs, size=20_000, episode=200))
+        for name in FLAT
+        for envs in (1, 16)
+    },
     "vectors-x10": (
         {"ours": partial(ours, VECTORS), "x10": partial(ours, replace(VECTORS, size=10_000_000))},
         [("x10", "ours")],
@@ -272,7 +361,7 @@ def main():
             continue
         contenders, ratios = ROWS[row]
         times = {name: 1e6 / rounds for name, rounds in interleave(contenders, options).items()}
-        if peers := [value for name, value in times.items() if name.startswith("stock")]:
+        if peers := [value for name, value in times.items() if name.startswith("stock-")]:
             times["stock-best"] = min(peers)
         report(row, times, ratios, unit="µs a round")
 

@@ -15,7 +15,7 @@ import torch
 
 from tests.replay.streams import FRAMES, check, stream, with_log
 from torchrl_ext import SequenceReplayBuffer
-from torchrl_ext.replay.store.log import StepLog
+from torchrl_ext.replay.store import recovery
 
 BURN_IN, PERIOD, STEPS = 4, 37, 2000
 FORK = multiprocessing.get_context("fork")
@@ -51,13 +51,13 @@ def audit(path, log):
     extends = extends[: len(extends) // 4 * 4].reshape(-1, 4)
 
     def read(steps):
-        assert steps.faults() == []
+        assert recovery.faults(steps) == []
         tail, head = steps.counters.tail, steps.counters.head
         return tail, head, steps.columns["observation",][np.arange(tail, head) % steps.size]
 
     tail, head, held = with_log(replay, read)
     assert head >= (extends[:, 0] + extends[:, 3]).max(), "a committed extend is missing"
-    assert head - tail >= min(head, replay.storage.max_size // 2), "steps were evicted before their time"
+    assert head - tail >= min(head, replay.storage.max_size - 300), "steps were evicted before their time"
     compared = 0
     for first, env, start, count in extends[extends[:, 0] + extends[:, 3] > tail]:
         offsets = np.arange(max(tail - first, 0), count)
@@ -83,11 +83,11 @@ def soak(kills, directory, seed=0):
         frame_stack={"pixels": FRAMES},
         state_keys=["state"],
     )
-    repairs, repair = FORK.RawValue("q"), StepLog.repair
+    repairs, repair = FORK.RawValue("q"), recovery.repair
 
     def counted_repair(log):
-        repair(log)
         repairs.value += 1
+        return repair(log)
 
     def start(job, env):
         ready = FORK.RawValue("q")
@@ -99,7 +99,7 @@ def soak(kills, directory, seed=0):
             time.sleep(0.001)
 
     processes, compared, slowest = {}, 0, 0.0
-    StepLog.repair = counted_repair
+    recovery.repair = counted_repair
     try:
         for env, job in enumerate((write, write, update)):
             start(job, env)
@@ -119,7 +119,7 @@ def soak(kills, directory, seed=0):
         for process in processes:
             process.kill()
             process.join()
-        StepLog.repair = repair
+        recovery.repair = repair
     return {
         "kills": kills,
         "kills in the middle of a change": repairs.value,

@@ -3,44 +3,56 @@
 from __future__ import annotations
 
 import argparse
+import os
 import sys
-
-import numpy as np
+from copy import deepcopy
 
 from torchrl_ext.batch import DONE_NAMES, episode_ends
+from torchrl_ext.replay.ingest import with_next_flags
 from torchrl_ext.replay.settings import show
 from torchrl_ext.replay.storage import SequenceStorage
 from torchrl_ext.replay.store.directory import locked
+from torchrl_ext.replay.store.recovery import faults
 
 _STORED_AS = {"records": "every step", "step": "every step", "stack": "deduplicated", "state": "at window starts"}
 
 
 @locked
-def describe(storage: SequenceStorage) -> tuple[list[str], list[str]]:
+def _describe(storage: SequenceStorage) -> tuple[list[str], list[str]]:
     """Lines that describe the replay, and what is damaged."""
-    log, manifest, counters = storage.sound_log(), storage.directory.manifest, storage.directory.counters
-    slots = np.arange(counters.tail, counters.head) % storage.max_size
+    log, manifest = storage.mapped_log(), storage.directory.manifest
     size = sum(file.stat().st_size for file in storage.path.iterdir())
-    ended = sequences = 0
-    if log is not None and len(slots):
-        last = slots[log.next[slots] == slots]
-        flags = {key: column[last] for key, column in log.columns.items() if key[-1] in DONE_NAMES}
-        ended, sequences = int(episode_ends(flags, last.shape).sum()), len(last)
+    ended = episodes = 0
+    if log is not None and len(ids := log.held()):
+        marks = log.marks[slots := ids % log.size]
+        flags = {key: column[slots] for key, column in log.columns.items() if key[-1] in DONE_NAMES}
+        ended = int(episode_ends(with_next_flags(flags), slots.shape).sum())
+        episodes = int(((marks["begins"] > 0) | (marks["back"] == 0) | ~log.holds(ids - marks["back"])).sum())
     lines = [
-        f"path      {storage.path}",
-        f"format    version {manifest['format_version']}",
-        "window    " + ", ".join(f"{k}={v}" for k, v in manifest.get("window", {}).items()),
-        f"steps     {len(slots)} held of {storage.max_size}, {storage.write_count} written",
-        f"episodes  {sequences} ({ended} ended, {sequences - ended} unfinished)",
+        "window    " + ", ".join(f"{k}={v}" for k, v in manifest.get("window", {}).items() if v is not None),
+        f"steps     {len(storage)} held of {storage.max_size}, {storage.write_count} written",
+        f"episodes  {episodes} ({ended} ended, {episodes - ended} unfinished)",
         f"bytes     {size} ({size / storage.max_size:.1f} per step of capacity)",
     ]
+    if "dropped" in manifest:
+        lines.append(f"dropped   {manifest['dropped']} damaged steps, when it was opened or loaded")
     if log is None:
         return [*lines, "keys      none yet"], []
     lines.append("keys")
     for entry in log.layout["keys"]:
         stored = _STORED_AS[entry["array"].partition(".")[0]]
         lines.append(f"  {show(tuple(entry['key'])):36} {entry['dtype']:9} {entry['shape']!s:14} {stored}")
-    return lines, log.faults()
+    return lines, faults(log)
+
+
+def inspect(path: str | os.PathLike[str]) -> list[str]:
+    """Print a description of the replay in `path`, and return what is damaged. Its steps are left as they are."""
+    storage = SequenceStorage.unverified(path)
+    version = storage.directory.manifest["format_version"]
+    lines, damage = _describe(deepcopy(storage) if version == 1 else storage)
+    print(f"path      {storage.path}", f"format    version {version}{', without checksums' * (version == 1)}", sep="\n")
+    print(*lines, f"health    {'damaged: ' + ', '.join(damage) if damage else 'ok'}", sep="\n")
+    return damage
 
 
 def main(argv: list[str] | None = None) -> int:
@@ -48,12 +60,10 @@ def main(argv: list[str] | None = None) -> int:
     commands = parser.add_subparsers(dest="command", required=True)
     commands.add_parser("inspect", help="describe a replay directory and check it").add_argument("path")
     try:
-        lines, faults = describe(SequenceStorage.open(parser.parse_args(argv).path))
+        return 1 if inspect(parser.parse_args(argv).path) else 0
     except (OSError, ValueError) as error:
         print(f"error: {error}", file=sys.stderr)
         return 1
-    print(*lines, f"health    {'damaged: ' + ', '.join(faults) if faults else 'ok'}", sep="\n")
-    return 1 if faults else 0
 
 
 if __name__ == "__main__":

@@ -108,3 +108,12 @@ def explaining_limits() -> Iterator[None]:
         yield
     except (OSError, MemoryError) as error:
         raise explained(error)  # noqa: B904
+
+
+def lengthen(fd: int, start: int, stop: int) -> None:
+    """`reserve`, for a file that already holds `start` bytes."""
+    if LINUX:
+        os.posix_fallocate(fd, start, stop - start)
+        return
+    while start < stop:
+        start += os.pwrite(fd, bytes(min(stop - start, _ZEROS)), start)

@@ -367,3 +367,11 @@ class SpecsOnly(EnvBase):
         raise RuntimeError("this env only carries specs; its driver steps the real ones")
 
     _reset = _set_seed = _step
+
+
+def has_sample_unit(buffer: ReplayBuffer) -> bool:
+    return buffer._sample_unit is not None
+
+
+def pins_memory(buffer: ReplayBuffer) -> bool:
+    return bool(buffer._pin_memory)

@@ -110,7 +110,9 @@ def test_split_trajs_masks_its_padding():
 def test_trajs_per_batch_gives_whole_episodes(layout):
     batches = collect(2, counts(1), frames_per_batch=4, trajs_per_batch=2, traj_format=layout)
     assert [batch.shape for batch in batches] == ([(2, 5), (2, 9)] if layout == "padded" else [(6,), (14,)])
-    assert world.as_tuples(torch.cat([batch[batch.get(MASK, ...)] for batch in batches])) == world.plain_loop(Count(), 20)
+    assert world.as_tuples(torch.cat([batch[batch.get(MASK, ...)] for batch in batches])) == world.plain_loop(
+        Count(), 20
+    )
 
 
 def test_reset_at_each_iter():

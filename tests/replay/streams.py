@@ -4,8 +4,8 @@ import numpy as np
 import torch
 from tensordict import TensorDict
 
+from torchrl_ext.replay.store import recovery
 from torchrl_ext.replay.store.directory import locked
-from torchrl_ext.replay.store.log import StepLog
 
 MASK = ("collector", "mask")
 FRAMES = 3
@@ -97,4 +97,4 @@ def with_log(replay, action):
 
 
 def faults(replay):
-    return with_log(replay, StepLog.faults)
+    return with_log(replay, recovery.faults)

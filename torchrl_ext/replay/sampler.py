@@ -23,19 +23,34 @@ from torchrl_ext.replay.settings import Window
 from torchrl_ext.replay.storage import SequenceStorage
 from torchrl_ext.replay.store.directory import locked
 from torchrl_ext.replay.store.priorities import check_priorities, level_sizes, mix, to_weights
+from torchrl_ext.replay.throttle import Throttle
 from torchrl_ext.replay.transfer import Transfer, hand_over, transfer_to
+from torchrl_ext.replay.transitions import gather_transitions, locate_transitions
 from torchrl_ext.replay.windows import gather, locate
+
+Drawn = tuple[TensorDictBase, int]  # a sample, and the real learning steps in it
 
 
 class SequenceSampler(Sampler):
     """Draws windows of `burn_in + length + bootstrap` steps from a `SequenceStorage`.
 
     A window is drawn in proportion to `priority ** alpha`. Its importance weight is its probability to
-    the power `-beta`, divided by the largest in the batch. `beta` belongs to this handle and may be
-    annealed. The arguments are those of `SequenceReplayBuffer`.
+    the power `-beta`, divided by the largest in the batch.
+
+    Args:
+        length: the steps to learn from in a window.
+        burn_in, bootstrap: the steps of a window before and after the learning part.
+        stride: the steps between the starts of learning parts, at most `length`. By default half of `length`,
+            or 1 with `cross_episodes`.
+        cross_episodes: draw only full windows, which run on through one env's successive episodes.
+        alpha: the exponent of the priorities; 0 is uniform.
+        beta: the exponent of the importance weights. It belongs to this handle, and may be annealed.
+        eta: a window's priority is `eta * max + (1 - eta) * mean` of its errors.
     """
 
     requires_shared_state = False  # the priorities are in the storage's files
+    throttle: Throttle | None = None  # of its buffer, to which an ensemble's draws are charged
+    dense = False  # whether samples may not hold overlapping views, which cannot be pinned
 
     def __init__(
         self,
@@ -43,13 +58,21 @@ class SequenceSampler(Sampler):
         *,
         burn_in: int = 0,
         bootstrap: int = 0,
-        stride: int = 1,
+        stride: int | None = None,
+        cross_episodes: bool = False,
         alpha: float = 0.0,
         beta: float = 0.6,
         eta: float = 0.9,
     ) -> None:
-        self.window = Window.checked(length, burn_in, bootstrap, stride, alpha, eta)
+        self.window = Window.checked(length, burn_in, bootstrap, stride, alpha, eta, cross_episodes)
         self.beta = beta
+
+    @classmethod
+    def of(cls, window: Window, beta: float) -> SequenceSampler:
+        """A sampler for settings that have been checked."""
+        sampler = cls(1, beta=beta)
+        sampler.window = window
+        return sampler
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.window}, beta={self.beta})"
@@ -72,20 +95,23 @@ class SequenceSampler(Sampler):
     def sample(self, storage: SequenceStorage, batch_size: int) -> tuple[torch.Tensor, dict[str, Any]]:
         if not isinstance(storage, SequenceStorage):
             raise TypeError(f"A SequenceSampler needs a SequenceStorage, got {type(storage).__name__}")
-        windows = hand_over(self.order(storage, batch_size)())
-        index = windows.get(INDEX)[:, 0]
-        storage.local.drawn[index] = windows
-        return index, {WEIGHT[0]: windows.get(WEIGHT)[:, 0]}
+        sample, steps = self.order(storage, batch_size)()
+        sample = hand_over(sample).apply(torch.Tensor.contiguous) if self.dense else hand_over(sample)
+        storage.local.drawn.append(sample)
+        if self.throttle and self.throttle.ratio is not None:
+            self.throttle.charge(steps)
+        return sample.get(INDEX), {WEIGHT[0]: sample.get(WEIGHT)}
 
-    def order(self, storage: SequenceStorage, batch_size: int) -> Callable[[], TensorDictBase]:
+    def order(self, storage: SequenceStorage, batch_size: int) -> Callable[[], Drawn]:
         """A job that makes one sample, on any thread.
 
         Its randomness comes from torch's generator, so that seeding works, and from a ticket of this
         handle's own, so that processes which were seeded alike still draw different windows.
         """
         batch_size, local = whole("batch_size", batch_size, 1), storage.local
-        if vars(self.window) != storage.directory.manifest.get("window"):
+        if local.window is not self.window:
             storage.bind(self.window)
+            local.window = self.window
         if local.ticket is None:
             local.ticket = _take_ticket(storage)
         generator = generator_of(self)
@@ -98,14 +124,10 @@ class SequenceSampler(Sampler):
         return partial(_draw, storage, uniforms, self.beta, transfer_to(storage.device, local.spare))
 
     def update_priority(self, index: Any, priority: Any, *, storage: SequenceStorage) -> None:
-        """Set one priority a window. An update for a window that has been evicted is dropped."""
+        """Set one `priority` for each window of `storage` in a sample's `index`, unless it has been evicted."""
         if index is None:  # a stock buffer, passing on errors that the writer has already used
             return
-        ids, priorities = _as_array(index), _as_array(priority).astype(np.float64)
-        if ids.size and ids.dtype.kind not in "iu":
-            raise TypeError(f'index must hold the integers of a sample\'s "index", got {ids.dtype}')
-        if ids.ndim > 1:
-            ids = _window_ids(ids)
+        ids, priorities = self._ids(index), _as_array(priority).astype(np.float64)
         if priorities.size not in (1, ids.size):
             raise ValueError(
                 f"Expected one priority for each of {ids.size} windows, got shape {list(priorities.shape)}. "
@@ -113,25 +135,45 @@ class SequenceSampler(Sampler):
             )
         check_priorities(priorities, self.alpha, "A priority")
         if self.alpha:
-            weights = np.full(ids.size, to_weights(priorities.reshape(-1), self.alpha))
-            _reweigh(storage, ids.reshape(-1).astype(np.int64), weights)
+            weights = to_weights(priorities.reshape(-1), self.alpha)
+            _reweigh(storage, ids, weights if len(weights) == len(ids) else weights.repeat(len(ids)))
+
+    def mark_update(self, index: Any, *, storage: SequenceStorage) -> None:
+        """Give these windows the highest priority seen so far."""
+        ids = self._ids(index)
+        _reweigh(storage, ids, np.full(len(ids), storage.directory.counters.top_weight))
+
+    def _ids(self, index: Any) -> np.ndarray:
+        """One id for each window or transition, from a sample's "index"."""
+        ids = _as_array(_own_index(index))
+        if ids.size and ids.dtype.kind not in "iu":
+            raise TypeError(f'index must hold the integers of a sample\'s "index", got {ids.dtype}')
+        if ids.ndim > 1 and self.window.gamma is None:
+            if (ids != ids[..., :1]).any():
+                raise ValueError('"index" must be the same along the last dimension: keep a sample as [batch, time]')
+            ids = ids[..., 0]
+        return ids.reshape(-1).astype(np.int64, copy=False)
 
     def update_from_errors(self, sample: TensorDictBase, key: Any, storage: SequenceStorage) -> None:
         """Prioritize each window by `eta * max + (1 - eta) * mean` of `key` over its real learning steps."""
         if not self.alpha:
             return
-        for needed in (key, INDEX, MASK):
-            if sample.get(needed, None) is None:
-                raise KeyError(f"Priorities need {needed!r}, which the sample lacks")
-        ids = _as_array(sample.get(INDEX))
-        ids = ids.reshape(-1, ids.shape[-1])
-        errors = _as_array(sample.get(key)).reshape(*ids.shape, -1)
-        mask = _as_array(sample.get(MASK)).reshape(ids.shape)
-        errors = np.where(mask[..., None], errors, 0)
+        index, errors, flat = (
+            _own_index(_needed(sample, INDEX[0])),
+            _as_array(_needed(sample, key)),
+            self.window.gamma is not None,
+        )
+        ids = self._ids(index if flat else index.reshape(-1, index.shape[-1]))
+        errors = errors.reshape(len(ids), 1 if flat else index.shape[-1], -1)
+        if not flat:
+            mask = _as_array(_needed(sample, MASK)).reshape(errors.shape[:2])
+            errors = np.where(mask[..., None], errors, 0)
         check_priorities(errors, self.alpha, repr(key))
         errors = errors.mean(2, np.float64) if errors.shape[2] > 1 else errors[..., 0].astype(np.float64)
-        judged = mask.any(1)
-        self.update_priority(_window_ids(ids)[judged], mix(errors, mask, self.window.eta)[judged], storage=storage)
+        if not flat:
+            judged = mask.any(1)
+            ids, errors = ids[judged], mix(errors, mask, self.window.eta)[judged]
+        _reweigh(storage, ids, to_weights(errors.reshape(-1), self.alpha))
 
     def state_dict(self) -> dict[str, Any]:
         return {"beta": self.beta}
@@ -155,10 +197,22 @@ def _as_array(values: Any) -> np.ndarray:
     return np.asarray(values)
 
 
-def _window_ids(index: np.ndarray) -> np.ndarray:
-    if (index != index[..., :1]).any():
-        raise ValueError('"index" must be the same along the last dimension: keep a sample as [batch, time]')
-    return index[..., 0]
+def _needed(sample: TensorDictBase, key: Any) -> Any:
+    if (value := sample.get(key, None)) is None:
+        raise KeyError(f"Priorities need {key!r}, which the sample lacks")
+    return value
+
+
+def _own_index(index: Any) -> Any:
+    """In an ensemble's sample, "index" holds the member's own beside the member's number."""
+    if not isinstance(index, TensorDictBase):
+        return index
+    if len(index["buffer_ids"].unique()) > 1:
+        raise ValueError(
+            "These windows are from several members of an ensemble. Update each with its own: "
+            'for part in sample: ensemble[int(part["index", "buffer_ids"].max())].update_tensordict_priority(part)'
+        )
+    return index["index"]
 
 
 @locked
@@ -173,34 +227,45 @@ def _reweigh(storage: SequenceStorage, ids: np.ndarray, weights: np.ndarray) -> 
         log.reweigh(ids, weights)
 
 
-def _draw(storage: SequenceStorage, uniforms: np.ndarray, beta: float, transfer: Transfer) -> TensorDictBase:
+def _draw(storage: SequenceStorage, uniforms: np.ndarray, beta: float, transfer: Transfer) -> Drawn:
     """Copy without the lock, unless writers are about to overtake the copy, or turn out to have done so."""
     local, counters = storage.local, storage.directory.counters
-
-    @locked
-    def choose(storage: SequenceStorage, margin: float) -> tuple[int, int, Any]:
-        """The tail, the oldest id used, and the sample if that is within `margin` of the tail, else a job for it."""
-        if (log := storage.sound_log()) is None or log.tree.is_empty():
-            raise RuntimeError("Cannot sample from an empty replay: extend it first, or pass wait=True")
-        anchors = log.tree.draw(uniforms)
-        ids, weights, windows = log.ids_of(anchors), log.tree.leaves[anchors], locate(log, anchors)
-
-        def copy() -> TensorDictBase:
-            shape = windows.slots.shape
-            importance = ((weights.min() / weights) ** beta).astype(np.float32)
-            with transfer.underway():
-                leaves = gather(log, windows, transfer, storage.share_frames)
-                leaves[INDEX] = transfer.send(ids.repeat(shape[1]).reshape(shape), torch.int64)
-                leaves[WEIGHT] = transfer.send(importance.repeat(shape[1]).reshape(shape), torch.float32)
-            return nest(leaves, shape, log.groups, device=transfer.device)
-
-        return counters.tail, windows.oldest, copy() if windows.oldest < counters.tail + margin else copy
-
     local.evicted = local.evicted * 9 // 10
-    tail, oldest, chosen = choose(storage, local.evicted)
-    if isinstance(chosen, TensorDictBase):
+    tail, oldest, chosen = _choose(storage, uniforms, beta, transfer, local.evicted)
+    if not callable(chosen):
         return chosen
-    sample = chosen()
+    drawn = chosen()
     fence()  # the copy is over before the tail is read; writers move that before they overwrite
     local.evicted = max(local.evicted, counters.tail - tail)
-    return sample if counters.tail <= oldest else choose(storage, math.inf)[2]
+    return drawn if counters.tail <= oldest else _choose(storage, uniforms, beta, transfer, math.inf)[2]
+
+
+@locked
+def _choose(
+    storage: SequenceStorage, uniforms: np.ndarray, beta: float, transfer: Transfer, margin: float
+) -> tuple[int, int, Any]:
+    """The tail, the oldest id used, and the sample if that is within `margin` of the tail, else a job for it."""
+    if (log := storage.sound_log()) is None or log.tree.is_empty():
+        if log and log.window.cross_episodes and len(storage):
+            raise RuntimeError(
+                f"Cannot sample yet: the replay is empty of full windows, which need {log.window.columns} consecutive "
+                f"steps of one env, with the ends of its episodes marked. It holds {len(storage)} steps."
+            )
+        raise RuntimeError("Cannot sample from an empty replay: extend it first, or pass wait=True")
+    anchors = log.tree.draw(uniforms)
+    ids, weights, flat = log.ids[anchors], log.tree.leaves[anchors], log.window.gamma is not None
+    found: Any = locate_transitions(log, anchors, ids) if flat else locate(log, anchors)
+
+    def copy() -> Drawn:
+        shape, columns = (ids.shape, 1) if flat else (found.slots.shape, log.window.columns)
+        importance = ((weights.min() / weights) ** beta).astype(np.float32)
+        with transfer.underway():
+            leaves = (
+                gather_transitions(log, found, transfer) if flat else gather(log, found, transfer, storage.share_frames)
+            )
+            leaves[INDEX] = transfer.send(ids.repeat(columns).reshape(shape), None)
+            leaves[WEIGHT] = transfer.send(importance.repeat(columns).reshape(shape), None)
+        return nest(leaves, shape, log.groups, timed=not flat, device=transfer.device), found.learnt
+
+    tail = log.counters.tail
+    return tail, found.oldest, copy() if found.oldest < tail + margin else copy

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from torchrl_ext.batch import Key, as_key
@@ -22,20 +22,37 @@ class Window:
     stride: int
     alpha: float
     eta: float
+    cross_episodes: bool = False
+    gamma: float | None = None  # if set, a window is served as one transition with its rewards summed
 
     @classmethod
-    def checked(cls, length: Any, burn_in: Any, bootstrap: Any, stride: Any, alpha: Any, eta: Any) -> Window:
+    def checked(
+        cls, length: Any, burn_in: Any, bootstrap: Any, stride: Any, alpha: Any, eta: Any, cross_episodes: Any
+    ) -> Window:
+        if cross_episodes not in (False, True):
+            raise TypeError(f"cross_episodes must be True or False, got {cross_episodes!r}")
         window = cls(
             whole("length", length, 1),
             whole("burn_in", burn_in, 0),
             whole("bootstrap", bootstrap, 0),
-            whole("stride", stride, 1),
+            1,
             real("alpha", alpha, 0),
             real("eta", eta, 0, 1),
+            bool(cross_episodes),
         )
+        window = replace(window, stride=window.default_stride if stride is None else whole("stride", stride, 1))
         if window.stride > window.length:
             raise ValueError(f"stride={stride} exceeds length={length}: some steps would never be learnt")
         return window
+
+    @property
+    def default_stride(self) -> int:
+        """An episode's first step is in one learning part only, so no other step should be in more than two."""
+        return 1 if self.cross_episodes else -(-self.length // 2)
+
+    def accepts(self, stored: Window) -> bool:
+        """Whether steps laid out for `stored` will do. The default stride gives way to theirs."""
+        return stored == (replace(self, stride=stored.stride) if self.stride == self.default_stride else self)
 
     @property
     def columns(self) -> int:

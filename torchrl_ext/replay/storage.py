@@ -3,7 +3,11 @@
 from __future__ import annotations
 
 import json
+import math
 import os
+import shutil
+import warnings
+from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -12,22 +16,27 @@ from typing import Any, NoReturn, TypeVar
 import numpy as np
 import torch
 from tensordict import TensorDictBase
-from torch.utils.weak import WeakIdKeyDictionary
 from torchrl.data.replay_buffers import Storage
 
 from torchrl_ext._os import explaining_limits, fence
 from torchrl_ext._private import skip_collation
-from torchrl_ext.batch import nest
-from torchrl_ext.replay.ingest import OpenEnds, Steps, check_schema
+from torchrl_ext.batch import Key
+from torchrl_ext.replay.indexing import read_steps
+from torchrl_ext.replay.ingest import Steps, check_schema, twins
+from torchrl_ext.replay.joins import Runs, Source
 from torchrl_ext.replay.settings import Window, storage_settings
-from torchrl_ext.replay.store import writers
-from torchrl_ext.replay.store.directory import COUNTERS, DATA, Directory, locked, locked_to_read, replacing
-from torchrl_ext.replay.store.layout import plan_layout, schema_of
+from torchrl_ext.replay.store import format_1, recovery, writers
+from torchrl_ext.replay.store.directory import COUNTERS, FORMAT_VERSION, Directory, locked, locked_to_read, replacing
+from torchrl_ext.replay.store.layout import files_for, map_arrays, plan_layout, pool_of, schema_of
 from torchrl_ext.replay.store.log import PreparedWrite, StepLog
-from torchrl_ext.replay.transfer import Prefetcher, Spare, checked_device, transfer_to
-from torchrl_ext.replay.windows import gather_steps
+from torchrl_ext.replay.store.pools import NeedsRoom
+from torchrl_ext.replay.store.priorities import MOST_WEIGHT
+from torchrl_ext.replay.transfer import Prefetcher, Spare, checked_device, hand_over, transfer_to
+from torchrl_ext.replay.transitions import check_keys
 
-_COPIED_COUNTERS = ("head", "tail", "count_from", "filled_from", "sampled", "top_weight")
+_COPIED_COUNTERS = ("head", "tail", "holes", "count_from", "filled_from", "sampled", "top_weight")
+_LOADING = 2**62  # for `dirty`: no step beyond the copy's head counts
+_UPGRADED = "upgraded"  # a directory of files in format 2 that are to take the place of those in format 1
 
 Result = TypeVar("Result")
 
@@ -37,21 +46,30 @@ class LocalState:
     """What a handle keeps for itself. A copy made by pickle or fork starts afresh."""
 
     pid: int = field(default_factory=os.getpid)
-    ends: OpenEnds = field(default_factory=OpenEnds)  # the sequences that its next write may continue
+    source: Source = field(default_factory=Source)  # the sequences that its next write may continue
     chunk_steps: int = 1  # the size of its writes, if it is a paced writer
+    window: Window | None = None  # of the sampler that was last found to fit
     ticket: int | None = None  # sets its draws apart from those of other handles
     batch_size: int = 0  # of its last sample
     spare: Spare = field(default_factory=dict)  # memory that samples of that size have given back
     evicted: int = 0  # the most steps that writers have evicted during one of its recent copies
     prefetcher: Prefetcher | None = None
-    drawn: WeakIdKeyDictionary = field(default_factory=WeakIdKeyDictionary)  # index -> windows: see `get`
+    drawn: deque[TensorDictBase] = field(default_factory=lambda: deque(maxlen=8))  # see `get`
 
 
 class SequenceStorage(Storage):
     """Steps in memory-mapped files, live in every process that the object is sent to.
 
-    Use it with `SequenceSampler` and `SequenceWriter`. Indexing gives single steps, oldest first,
-    without their `state_keys`. The arguments are those of `SequenceReplayBuffer`.
+    Use it with `SequenceSampler` and `SequenceWriter`. Indexing gives single steps without their `state_keys`:
+    by position, oldest first, or by id if the index is a tensor or an array.
+
+    Args:
+        max_size: the steps held once it is full. The oldest go first.
+        path: a new directory for the files. By default a temporary one, which goes with its last user.
+        frame_stack: the number of frames in each stacked key, like `{"pixels": 4}`.
+        state_keys: recurrent state, to keep only where a window can start.
+        share_frames: return observations as overlapping views, which must not be written to.
+        device: where samples go.
     """
 
     def __init__(
@@ -65,42 +83,85 @@ class SequenceStorage(Storage):
         device: Any = None,
     ) -> None:
         settings, device = storage_settings(max_size, frame_stack, state_keys), checked_device(device)
-        self._use(Directory.create(path, storage=settings), share_frames, device)
+        self._use(Directory.create(path, storage=settings), share_frames, device)._arrive()
 
     @classmethod
     def open(cls, path: str | os.PathLike[str], *, share_frames: bool = False, device: Any = None) -> SequenceStorage:
         """A handle on the replay in `path`, or on the copy that a buffer's `dumps` made there."""
+        storage = cls.unverified(path)
+        storage.share_frames, storage.device = bool(share_frames), checked_device(device)
+        return storage._arrive()
+
+    @classmethod
+    def unverified(cls, path: str | os.PathLike[str]) -> SequenceStorage:
+        """A handle that leaves the files as they are, and is good only for inspecting and copying them."""
         path = Path(path).expanduser()
         if not (path / COUNTERS).exists() and (path / "storage").is_dir():
             path /= "storage"
-        device = checked_device(device)
-        storage = cls.__new__(cls)
-        storage._use(Directory(path), share_frames, device)
-        return storage
+        return cls.__new__(cls)._use(Directory(path), False, torch.device("cpu"))
 
-    def _use(self, directory: Directory, share_frames: bool, device: torch.device) -> None:
+    def _use(self, directory: Directory, share_frames: bool, device: torch.device) -> SequenceStorage:
         # Not the base class's constructor: its shared values hold locks that outlive a killed process.
         self.directory, self.share_frames, self.device = directory, bool(share_frames), device
         self.max_size = directory.manifest["storage"]["max_size"]
         self.checkpointer = None
         self.buffer: Any = None  # a buffer that is being built around this storage
         self._log: StepLog | None = None  # until the first write, by anyone
+        self._generation: int | None = None  # of the files, when `_log` was mapped
         self._local = LocalState()
-        self._arrive()
+        return self
 
     @locked
-    def _arrive(self) -> None:
-        self.sound_log()  # reports damage now, not at first use
-        if self.directory.opened_alone:
-            self.directory.opened_alone = False
-            self.directory.counters.audience = 0  # this run's writers wait for its own learner
-            writers.forget_ended(self.directory)
+    def _arrive(self) -> SequenceStorage:
+        """The first handle of a run checks the files, which may have been copied, damaged or left by a power loss."""
+        directory = self.directory
+        if directory.reload()["format_version"] < FORMAT_VERSION:
+            self._upgrade()
+        if (log := self.mapped_log()) and not directory.is_verified():
+            self._report(*recovery.verify(log, log.counters.head, log.counters.holes), self.path)
+        if not directory.is_verified():
+            directory.counters.audience = 0  # this run's writers wait for its own learner
+            writers.forget_ended(directory)
+        directory.enter_verified()
+        return self
 
-    def __getstate__(self) -> tuple[Any, ...]:
-        return self.directory, self.share_frames, self.device
+    def _report(self, steps: int, priorities: int, where: Any) -> None:
+        if steps:
+            self.directory.record(dropped=self.directory.manifest.get("dropped", 0) + steps)
+        if steps or priorities:
+            counters = self.directory.counters
+            warnings.warn(
+                f"{where} was damaged, or copied while in use: dropped {steps} steps that do not match their checksums"
+                f"{f', and reset {priorities} priorities' * bool(priorities)}. "
+                f"{counters.head - counters.tail - counters.holes} steps are left.",
+                RuntimeWarning,
+                stacklevel=2,
+            )
 
-    def __setstate__(self, state: tuple[Any, ...]) -> None:
-        self._use(*state)
+    def _upgrade(self) -> None:
+        """Rewrite the files in format 2. If that is cut short, the next handle takes it up."""
+        if self.directory.has_users():
+            raise RuntimeError(f"An older release of torchrl_ext is using {self.path}: end that program first")
+        for scratch in self.path.glob(f".{_UPGRADED}-*"):
+            shutil.rmtree(scratch)
+        if not (self.path / _UPGRADED).exists():
+            self.dumps(self.path / _UPGRADED)
+        layout = SequenceStorage.unverified(self.path / _UPGRADED).directory.manifest.get("layout")
+        for name in layout["files"] if layout else ():
+            if (file := self.path / _UPGRADED / name).exists():
+                file.replace(self.path / name)
+        self.directory.record(format_version=FORMAT_VERSION, **({"layout": layout} if layout else {}))
+        shutil.rmtree(self.path / _UPGRADED)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"directory": self.directory, "share_frames": self.share_frames, "device": self.device}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self._use(state["directory"], state["share_frames"], state["device"])._arrive()
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> SequenceStorage:
+        """A real copy, in a temporary directory."""
+        return self._copy_to(None)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.max_size}, path={str(self.path)!r})"
@@ -121,7 +182,8 @@ class SequenceStorage(Storage):
 
     @locked_to_read
     def __len__(self) -> int:
-        return max(self.directory.counters.head - self.directory.counters.tail, 0)
+        counters = self.directory.counters
+        return max(counters.head - counters.tail - counters.holes, 0)
 
     @locked
     def has_windows(self) -> bool:
@@ -129,30 +191,43 @@ class SequenceStorage(Storage):
 
     def sound_log(self) -> StepLog | None:
         """The log, repaired if a change was left half done; None before the first write. Needs the lock."""
-        log = self._mapped_log()
+        log = self.mapped_log()
         if log is not None and log.counters.dirty:
-            log.repair()
+            recovery.repair(log)
         return log
 
-    def _mapped_log(self) -> StepLog | None:
+    def mapped_log(self) -> StepLog | None:
         directory, counters = self.directory, self.directory.counters
-        if self._log is None and (counters.formatted or "layout" in directory.manifest):
-            layout = directory.reload().get("layout")
-            in_range = counters.tail >= 0 and counters.head - counters.tail <= self.max_size
-            if counters.formatted != 1 or not in_range or (layout is None and counters.head > counters.tail):
-                raise ValueError(f"{self.path / COUNTERS} is damaged: it does not match the manifest")
-            if layout is not None:
-                data = directory.map(DATA, layout["bytes"])
-                self._log = StepLog(layout, data, counters, Window(**directory.manifest["window"]))
+        if self._generation != (generation := counters.generation):
+            if layout := self._checked_layout():
+                arrays = map_arrays(layout, directory.map)
+                self._log = StepLog(layout, arrays, counters, Window(**directory.manifest["window"]))
+            self._generation = generation
         return self._log
 
-    def _format(self, layout: dict[str, Any]) -> StepLog:
-        self.directory.reserve(layout["bytes"])
-        self.directory.counters.formatted = 1
-        self.directory.record(layout=layout)
+    def _checked_layout(self) -> dict[str, Any] | None:
+        layout, counters = self.directory.reload().get("layout"), self.directory.counters
+        held, weighed = counters.head - counters.tail, 1 <= counters.top_weight <= MOST_WEIGHT
+        in_range = 0 <= counters.tail < _LOADING and held <= (self.max_size if layout else 0)
+        if not (in_range and weighed and math.isfinite(counters.sampled) and counters.audience in (0, 1, 2)):
+            raise ValueError(f"{self.path / COUNTERS} is damaged: it does not match the manifest")
+        return layout
+
+    def _change_files(self, sizes: dict[str, int], **entries: Any) -> StepLog:
+        """Lengthen files and add to the manifest. Every handle then maps them again."""
+        self.directory.counters.generation += 1
+        self.directory.reserve(sizes)
+        if entries:
+            self.directory.record(**entries)
         log = self.sound_log()
         assert log is not None
         return log
+
+    def _format(self, layout: dict[str, Any]) -> StepLog:
+        for file in self.path.glob("*.bin"):  # left by an attempt that was cut short
+            if file.name != COUNTERS:
+                file.unlink()
+        return self._change_files(layout["files"], layout=layout)
 
     def attach(self, buffer: Any) -> None:
         """Called by a buffer under construction. `SequenceWriter` completes the job once it has a sampler."""
@@ -168,61 +243,88 @@ class SequenceStorage(Storage):
 
     def bind(self, window: Window) -> None:
         """Fix the windows, which decide what is kept of each step."""
-        if (stored := Window(**self.fix("window", asdict(window)))) != window:
+        if not window.accepts(stored := Window(**self.fix("window", asdict(window)))):
             raise ValueError(f"This storage is laid out for {stored}, not for {window}")
 
-    def write(self, steps: Steps) -> range:
+    def write(self, steps: Steps, weighed: bool) -> range:
         """Append steps, and return their ids."""
-        log = self._log or self._log_for(steps)
+        log, source = self._log or self._log_for(steps), self.local.source
         check_schema(steps.schema, log.schema)
-        head = self._append(log, log.prepare(steps))
+        head = self._append(log.prepare(steps, source, weighed), source)
         return range(head - len(steps), head)
 
     @locked
     def _log_for(self, steps: Steps) -> StepLog:
+        if log := self.sound_log():
+            return log
         manifest = self.directory.reload()
-        return self.sound_log() or self._format(plan_layout(steps, manifest["storage"], Window(**manifest["window"])))
+        if (window := Window(**manifest["window"])).gamma is not None:
+            check_keys(steps.schema, window)
+        states = [tuple(key) for key in manifest["storage"]["state_keys"]]
+        Runs(steps, twins(steps.schema, states), Source(), window)  # a batch that is refused must not fix the keys
+        return self._format(plan_layout(steps, manifest["storage"], window))
 
     @locked
-    def _append(self, log: StepLog, chunk: PreparedWrite) -> int:
-        self.sound_log()
-        log.append(chunk, self.local.ends)
-        return log.counters.head
+    def _append(self, chunk: PreparedWrite, source: Source) -> int:
+        log = self.sound_log()
+        assert log is not None
+        while True:
+            try:
+                log.append(chunk, source)
+                return log.counters.head
+            except NeedsRoom as need:
+                sizes = files_for(log.layout, need.pool, need.rows)
+            log = self._change_files(sizes)
 
     def get(self, index: Any) -> TensorDictBase:
-        # A stock buffer asks in two calls, between which a window could be evicted; so the sampler
-        # gathers the windows as it draws them, and leaves them here under their index.
-        if isinstance(index, torch.Tensor) and index in self.local.drawn:
-            return self.local.drawn.pop(index)
-        return self._steps_at(index)
+        # A stock buffer asks in two calls, between which a window could be evicted; so the sampler gathers the
+        # windows as it draws them, and leaves them here. An ensemble fetches them in parts.
+        if isinstance(index, torch.Tensor) and index.ndim:
+            drawn = self.local.drawn
+            for i, sample in enumerate(drawn):
+                if torch.equal(sample.get("index")[: len(index)], index.to(sample.device)):
+                    if len(index) == len(sample):
+                        del drawn[i]
+                        return sample
+                    drawn[i] = sample[len(index) :]
+                    return sample[: len(index)]
+        return self.read(index, ())
+
+    def __getitem__(self, index: Any) -> TensorDictBase:
+        return self.read(index, ())
 
     @locked
-    def _steps_at(self, index: Any) -> TensorDictBase:
+    def read(self, index: Any, prefix: Key) -> TensorDictBase:
+        """The steps at `index`, with the keys that start with `prefix`."""
         if (log := self.sound_log()) is None:
             raise IndexError("The replay is empty")
-        ids, transfer = range(log.counters.tail, log.counters.head), transfer_to(self.device, {})
-        if isinstance(index, slice):
-            chosen = np.arange(ids[index].start, ids[index].stop, ids[index].step)
-        else:
-            chosen = np.vectorize(ids.__getitem__, otypes=[np.int64])(torch.as_tensor(index).cpu())
-        with transfer.underway():
-            leaves = gather_steps(log, chosen.reshape(-1) % log.size, transfer)
-        return nest(leaves, (chosen.size,), log.groups, timed=False, device=transfer.device).reshape(chosen.shape)
+        return hand_over(read_steps(log, index, prefix, transfer_to(self.device, {}), self.directory.manifest["id"]))
 
     def set(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise TypeError("Stored steps cannot be set or changed: a SequenceStorage needs a SequenceWriter")
 
     _bump_mutation_revision = set  # how a stock buffer ends set_, set_at_ and update_, which change a copy
 
+    def register_save_hook(self, hook: Any) -> NoReturn:
+        raise TypeError("A SequenceStorage is copied file by file, so it takes no save or load hooks")
+
+    register_load_hook = register_save_hook
+
+    @locked
     def contains(self, item: Any) -> Any:
-        return (item >= 0) & (item < len(self))
+        if isinstance(item, torch.Tensor):
+            return torch.from_numpy(np.asarray(self._holds(item.numpy(force=True)))).to(item.device)
+        return self._holds(item) if isinstance(item, np.ndarray) else 0 <= item < len(self)
+
+    def _holds(self, ids: np.ndarray) -> np.ndarray:
+        return log.holds(ids) if (log := self.sound_log()) else np.zeros(ids.shape, bool)
 
     @locked
     def _empty(self) -> None:
         counters = self.directory.counters
         counters.dirty = 1
         counters.tail = counters.filled_from = counters.head
-        counters.sampled, counters.top_weight = 0.0, 1.0
+        counters.sampled, counters.top_weight, counters.holes = 0.0, 1.0, 0
         self.sound_log()
 
     @locked
@@ -232,40 +334,78 @@ class SequenceStorage(Storage):
     @locked_to_read
     def _export(self, copy: Callable[[dict[str, Any], dict[str, np.ndarray]], Result]) -> Result:
         """Call `copy` with a description of the replay and views of what it has written. `_restore` repairs them."""
-        log, manifest = self._mapped_log(), self.directory.reload()
-        header = {name: manifest.get(name) for name in ("format_version", "storage", "window")}
-        header["counters"] = {name: getattr(self.directory.counters, name) for name in _COPIED_COUNTERS}
-        header["layout"] = log and log.layout
-        return copy(header, log.written() if log else {})
+        directory = self.directory
+        layout, arrays = self._checked_layout(), {}
+        header = {name: directory.manifest.get(name) for name in ("format_version", "storage", "window")}
+        header["counters"] = {name: getattr(directory.counters, name) for name in _COPIED_COUNTERS}
+        if layout and header["format_version"] == 1:
+            arrays = format_1.read_arrays(directory)
+        elif log := layout and self.mapped_log():
+            arrays = log.written()
+        return copy({**header, "layout": layout}, arrays)
 
     @locked
-    def _restore(self, header: dict[str, Any], arrays: Mapping[str, np.ndarray]) -> None:
+    def _restore(self, header: dict[str, Any], arrays: Mapping[str, np.ndarray], name: Any = "The copy") -> None:
         log, manifest, counters = self.sound_log(), self.directory.reload(), self.directory.counters
-        for name in ("format_version", "storage", "window"):
-            if header[name] != manifest.get(name):
-                raise ValueError(f"The copy has {name} {header[name]}, this replay {manifest.get(name)}")
-        if (layout := header["layout"]) is not None:
-            if log is not None and layout != log.layout:
-                check_schema(schema_of(layout), log.schema)
-                raise ValueError("The copy lays its keys out differently: load it into a new replay")
-            log = log or self._format(layout)
-            shapes = {name: array.shape[1:] for name, array in arrays.items()}
-            if shapes != {name: array.shape[1:] for name, array in log.written().items()}:
-                raise ValueError("The copy is damaged: its arrays do not match its header")
+        version, layout, saved = header["format_version"], header["layout"], header["counters"]
+        if version > FORMAT_VERSION:
+            raise ValueError(f"The copy has format version {version}: upgrade torchrl_ext")
+        ours, theirs = (window and Window(**window) for window in (manifest.get("window"), header["window"]))
+        if header["storage"] != manifest["storage"]:
+            raise ValueError(f"The copy has storage {header['storage']}, this replay {manifest['storage']}")
+        if ours != theirs and not (ours and theirs and ours.accepts(theirs)):
+            raise ValueError(f"The copy has window {theirs}, this replay {ours}")
+        if layout is not None:
+            if version == 1:
+                layout, arrays = format_1.upgrade(header, arrays)
+            log = self._room_for(log, layout, arrays, {} if ours == theirs else {"window": header["window"]})
         # Ids are never reused: move the copy's by whole turns of the ring, past all given out here.
-        saved = header["counters"]
         shift = max(-((saved["tail"] - counters.head) // self.max_size), 0) * self.max_size
-        counters.dirty = 1
+        counters.dirty = _LOADING
         counters.tail = saved["tail"] + shift
         fence()  # as in `StepLog._evict`
-        if log is not None:
-            for name, array in arrays.items():
-                log.arrays[name][: len(array)] = array
         counters.sampled, counters.top_weight = saved["sampled"], saved["top_weight"]
-        for name in ("count_from", "filled_from", "head"):
-            setattr(counters, name, saved[name] + shift)
+        counters.count_from, counters.filled_from = saved["count_from"] + shift, saved["filled_from"] + shift
+        if log is not None and layout is not None:
+            log.ids[:] = -1
+            for key, array in arrays.items():
+                log.arrays[key][: len(array)] = array
+            moved = log.ids >= 0
+            log.ids[moved] += shift
+            log.checksums[moved] += shift
+            lost = recovery.verify(log, saved["head"] + shift, saved.get("holes", 0), seal=version == 1)
+            self._report(*lost, name)
+        counters.head = max(saved["head"] + shift, counters.tail)
         self.sound_log()
         writers.forget_ended(self.directory)
+
+    def _room_for(
+        self, log: StepLog | None, layout: dict[str, Any], arrays: Mapping[str, np.ndarray], entries: dict[str, Any]
+    ) -> StepLog:
+        """The log, if a copy of this layout fits it, with pools that are large enough."""
+        if {name: array.shape[1:] for name, array in arrays.items()} != {
+            name: tuple(entry["shape"][1:]) for name, entry in layout["arrays"].items()
+        }:
+            raise ValueError("The copy is damaged: its arrays do not match its header")
+        if log is None:
+            self._format(layout)
+        elif any(layout[part] != log.layout[part] for part in ("keys", "groups", "stacks")):
+            check_schema(schema_of(layout), log.schema)
+            raise ValueError("The copy lays its keys out differently: load it into a new replay")
+        rows = {
+            pool: len(array) for name, array in arrays.items() if (pool := pool_of(name)) and name != f"{pool}.rows"
+        }
+        return self._change_files(
+            {k: v for pool in rows for k, v in files_for(layout, pool, rows[pool]).items()}, **entries
+        )
+
+    def _copy_to(self, path: Path | None) -> SequenceStorage:
+        manifest = self.directory.reload()
+        entries = {name: manifest[name] for name in ("storage", "window", "buffer") if name in manifest}
+        copy = SequenceStorage.__new__(SequenceStorage)
+        copy._use(Directory.create(path, **entries), self.share_frames, self.device)._arrive()
+        self._export(copy._restore)
+        return copy
 
     def state_dict(self) -> dict[str, Any]:
         """A copy in memory of the steps and their priorities."""
@@ -285,16 +425,13 @@ class SequenceStorage(Storage):
     def dumps(self, path: str | os.PathLike[str]) -> None:
         """Copy the replay to a directory, flushed to disk, in the place of an earlier copy."""
         with replacing(Path(path).expanduser().resolve()) as draft:
-            manifest, copy = self.directory.reload(), SequenceStorage.__new__(SequenceStorage)
-            entries = {name: manifest[name] for name in ("storage", "window", "buffer") if name in manifest}
-            copy._use(Directory.create(draft, **entries), False, torch.device("cpu"))
-            self._export(copy._restore)
+            self._copy_to(draft)
             for file in draft.iterdir():
                 with open(file, "rb") as opened:
                     os.fsync(opened.fileno())
 
     def loads(self, path: str | os.PathLike[str]) -> None:
         """Replace the content with that of the replay in `path`, for every handle on this one."""
-        source = SequenceStorage.open(path)
+        source = SequenceStorage.unverified(path)
         if source.path != self.path:
-            source._export(self._restore)
+            source._export(lambda header, arrays: self._restore(header, arrays, source.path))

@@ -12,7 +12,7 @@ from io import FileIO
 from torchrl_ext._os import fence
 from torchrl_ext.replay.storage import SequenceStorage
 from torchrl_ext.replay.store import writers
-from torchrl_ext.replay.store.directory import locked
+from torchrl_ext.replay.store.directory import Directory, locked
 
 # Writers wait for the most committed kind of reader that has come so far, while one of that kind is left.
 _AUDIENCES = ("", "samplers.lock", "learners.lock")  # nobody yet; callers of sample(); callers of sample(wait=True)
@@ -40,11 +40,13 @@ class Throttle:
     """
 
     def __init__(self, storage: SequenceStorage, ratio: float | None, min_size: int, sample_steps: int) -> None:
-        self.storage, self.directory = storage, storage.directory
-        self.ratio, self.min_size, self.sample_steps = ratio, min_size, sample_steps
+        self.storage, self.ratio, self.min_size, self.sample_steps = storage, ratio, min_size, sample_steps
+
+    @property
+    def directory(self) -> Directory:
+        return self.storage.directory
 
     def _surplus(self) -> int:
-        """By steps written, not held: data that deduplicates badly may never fill the log."""
         counters = self.directory.counters
         return counters.head - counters.filled_from - self.min_size
 
@@ -93,12 +95,13 @@ class Throttle:
         counters.sampled = ratio * self._surplus()
         return True
 
-    @locked
-    def attend(self, waits: bool) -> None:
+    def _attend(self, waits: bool) -> None:
         """Count this handle as a reader from now on."""
         audience, counters = 2 if waits else 1, self.directory.counters
         self.directory.join(_AUDIENCES[audience])
         counters.audience = max(counters.audience, audience)
+
+    attend = locked(_attend)
 
     def withdraw(self) -> None:
         for role in _AUDIENCES[1:]:
@@ -115,22 +118,20 @@ class Throttle:
 
     @locked
     def charge(self, steps: int) -> None:
-        """Account for a sample of this many learning steps that did not wait."""
+        """Account for a sample that was delivered with this many real learning steps."""
+        self._attend(False)
         if self._is_due() or (self._here() not in _pauses and None in writers.notes(self.directory, True)):
             self.directory.counters.sampled += steps
 
     @locked
-    def admit(self, steps: int) -> bool:
-        """Whether a waiting learner may have this many steps now, which are then charged. Raises if it never may."""
+    def admit(self, paced: bool) -> bool:
+        """Whether a waiting learner may have a sample now. Raises if it never may."""
         notes = writers.notes(self.directory, until_running=True)
         running, paused = None in notes, self._here() in _pauses
         if not running and any(notes):
             raise RuntimeError(f"The writer of this replay has stopped: {next(filter(None, notes))}")
         filled = self._is_filled()
-        if filled and (self.ratio is None or not steps):
-            return True
-        if filled and self._is_due():
-            self.directory.counters.sampled += steps
+        if filled and (not paced or self._is_due()):
             return True
         self.directory.check_not_removed()
         if not filled and (paused or (notes and not running)):

@@ -8,7 +8,7 @@ import threading
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import cache
 from queue import SimpleQueue
 from typing import Any
@@ -52,8 +52,9 @@ class Transfer:
         weakref.finalize(lease, spare.append, block)
         return lease
 
-    def send(self, array: np.ndarray, dtype: torch.dtype) -> torch.Tensor:
-        return to_torch(array, dtype)
+    def send(self, array: np.ndarray, dtype: torch.dtype | None) -> torch.Tensor:
+        """`dtype` is needed for stored keys, which may have one that numpy lacks."""
+        return torch.from_numpy(array) if dtype is None else to_torch(array, dtype)
 
     @contextmanager
     def underway(self) -> Iterator[None]:
@@ -78,12 +79,15 @@ class StagedTransfer(Transfer):
         self.staging.append(torch.empty(size, dtype=torch.uint8, pin_memory=self.device.type == "cuda"))
         return self.staging[-1].numpy()
 
-    def send(self, array: np.ndarray, dtype: torch.dtype) -> torch.Tensor:
-        return to_torch(array, dtype).to(self.device, non_blocking=self.stream is not None, copy=True)
+    def send(self, array: np.ndarray, dtype: torch.dtype | None) -> torch.Tensor:
+        return super().send(array, dtype).to(self.device, non_blocking=self.stream is not None, copy=True)
 
     @contextmanager
     def underway(self) -> Iterator[None]:
-        with torch.cuda.stream(self.stream) if self.device.type == "cuda" else super().underway():
+        with ExitStack() as contexts:
+            if self.device.type == "cuda":  # a new thread's device is GPU 0, on which a stream would open a context
+                contexts.enter_context(torch.cuda.device(self.device))
+                contexts.enter_context(torch.cuda.stream(self.stream))
             try:
                 yield
             finally:
@@ -133,7 +137,10 @@ class Prefetcher:
         self.close = multiprocessing.util.Finalize(self, _stop, (self._jobs, thread), exitpriority=0)
         thread.start()
 
-    def next(self, order: Callable[[], Callable[[], TensorDictBase]], depth: int) -> TensorDictBase:
+    def forget(self) -> None:
+        self._outcomes.clear()
+
+    def next(self, order: Callable[[], Callable[[], Any]], depth: int) -> Any:
         """The oldest sample. `order()` gives the job that makes another."""
         try:
             outcome = self._outcomes.popleft()

@@ -24,6 +24,7 @@ from torchrl_ext.batch import (
     episode_ends,
     make_bubbles,
 )
+from torchrl_ext.replay.ingest import with_next_flags
 from torchrl_ext.replay.store.log import StepLog, walk
 from torchrl_ext.replay.store.pools import FOLLOWS, SLIDES, FramePool
 from torchrl_ext.replay.transfer import Transfer
@@ -40,6 +41,7 @@ class Windows:
     slots: np.ndarray  # [batch, time]
     first: np.ndarray  # the first and last real column of each window
     last: np.ndarray
+    learnt: int  # the real steps in their learning parts
     oldest: int  # a copy is good if the tail has not passed this id by the time that it is done
 
 
@@ -56,36 +58,34 @@ def locate(log: StepLog, anchors: np.ndarray) -> Windows:
     slots[:, : window.burn_in], slots[:, window.burn_in :] = behind[:, :-1], ahead
     first = window.burn_in - (behind[:, ::-1] == behind[:, :1]).argmax(1)
     last = window.burn_in + (ahead == ahead[:, -1:]).argmax(1)
-    return Windows(slots, first, last, int(log.ids_of(slots[:, 0]).min()))
+    learnt = int(np.minimum(last + (1 - window.burn_in), window.length).sum())
+    return Windows(slots, first, last, learnt, int(log.ids[slots[:, 0]].min()))
 
 
 def gather(log: StepLog, windows: Windows, transfer: Transfer, share_frames: bool) -> Tensors:
     """Copy windows out of the log, and pad them."""
     slots = windows.slots
     arrays = log.read(_by_stretches(slots, log, transfer))
-    _complete_flags(arrays, slots.shape)
+    arrays |= {key: flags.astype(bool) for key, flags in with_next_flags(arrays).items() if key not in arrays}
+    begins = log.marks["begins"][slots] > 0 if log.window.cross_episodes else None
+    _complete_flags(arrays, slots.shape, begins)
     _pad(arrays, windows, log.window.burn_in, log.window.length)
     out = {
-        key: transfer.send(array, log.schema[key][0] if key in log.schema else torch.bool)
-        for key, array in arrays.items()
+        key: transfer.send(array, log.schema[key][0] if key in log.schema else None) for key, array in arrays.items()
     }
     for pool in log.stacks:
         tape = _tape(pool, windows) if share_frames else None
-        out |= _stacks(log, pool, slots, transfer) if tape is None else _views(log, pool, tape, transfer)
+        if tape is None:
+            out |= gather_stacks(log, pool, pool.refs.take(slots, 0), transfer)
+        else:
+            out |= _views(log, pool, tape, transfer)
     if log.states:
-        refs = log.states.refs[slots[:, :1], 0]
+        starts = slots[:, :1]
+        if begins is not None:  # each episode goes on from its own first state
+            starts = np.take_along_axis(slots, np.maximum.accumulate(begins * np.arange(slots.shape[1]), 1), 1)
         for key, column in log.states.columns.items():
-            state = transfer.send(transfer.take(column, refs), log.schema[key][0])
+            state = transfer.send(transfer.take(column, log.states.refs[starts, 0]), log.schema[key][0])
             out[key] = state.expand(*slots.shape, *column.shape[1:])
-    return out
-
-
-def gather_steps(log: StepLog, slots: np.ndarray, transfer: Transfer) -> Tensors:
-    """Single steps as they were written, less their thinned state."""
-    arrays = log.read(lambda array: transfer.take(array, slots))
-    out = {key: transfer.send(array, log.schema[key][0]) for key, array in arrays.items()}
-    for pool in log.stacks:
-        out |= _stacks(log, pool, slots, transfer)
     return out
 
 
@@ -111,7 +111,7 @@ def _by_stretches(slots: np.ndarray, log: StepLog, transfer: Transfer) -> Callab
     return take
 
 
-def _complete_flags(arrays: Arrays, shape: tuple[int, ...]) -> None:
+def _complete_flags(arrays: Arrays, shape: tuple[int, ...], begins: np.ndarray | None) -> None:
     """Add those of the flags that describe padding which the data lacks."""
     if DONE not in arrays:
         arrays[DONE] = episode_ends(arrays, shape)[..., None]
@@ -122,7 +122,9 @@ def _complete_flags(arrays: Arrays, shape: tuple[int, ...]) -> None:
         arrays[TERMINATED] = done & (arrays[TRUNCATED].reshape(done.shape) == 0)
     if IS_INIT not in arrays:
         arrays[IS_INIT] = np.zeros((*shape, 1), bool)
-        if EPISODE_STEP in arrays:
+        if begins is not None:
+            arrays[IS_INIT][..., 0] = begins
+        elif EPISODE_STEP in arrays:
             arrays[IS_INIT] |= arrays[EPISODE_STEP].reshape(*shape, -1)[..., :1] == 0
     arrays.setdefault(("next", "is_init"), np.zeros(arrays[IS_INIT].shape, bool))
     arrays[CUT] = np.zeros(shape, bool)
@@ -148,14 +150,14 @@ def _pad(arrays: Arrays, windows: Windows, burn_in: int, length: int) -> None:
 def _join_frames(log: StepLog, pool: FramePool, stacks: torch.Tensor) -> torch.Tensor:
     """The inverse of `split_frames`, for `[..., frames, frame]`."""
     shape = log.schema[pool.keys[0]][1]
-    outer = math.prod(shape[: pool.axis])
+    if (outer := math.prod(shape[: pool.axis])) == 1:  # the same, in one call
+        return stacks.reshape((*stacks.shape[:-2], *shape))
     return stacks.unflatten(-1, (outer, -1)).transpose(-2, -3).reshape((*stacks.shape[:-2], *shape))
 
 
-def _stacks(log: StepLog, pool: FramePool, slots: np.ndarray, transfer: Transfer) -> Tensors:
+def gather_stacks(log: StepLog, pool: FramePool, refs: np.ndarray, transfer: Transfer) -> Tensors:
     """Independent tensors for an observation and its twin."""
     dtype, k = log.schema[pool.keys[0]][0], pool.frames
-    refs = pool.refs.take(slots, 0)
     sides = list(zip(reversed(pool.keys), (slice(k, None), slice(k))))
     if transfer.compact:
         distinct, inverse = np.unique(refs, return_inverse=True)

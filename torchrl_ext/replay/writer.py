@@ -9,6 +9,7 @@ from typing import Any
 from tensordict import TensorDictBase
 from torchrl.data.replay_buffers import Writer
 
+from torchrl_ext._private import has_sample_unit, pins_memory
 from torchrl_ext.batch import to_torch
 from torchrl_ext.replay.ingest import TD_ERROR, real_steps
 from torchrl_ext.replay.sampler import SequenceSampler
@@ -34,27 +35,32 @@ class SequenceWriter(Writer):
         if buffer is not None:
             if not isinstance(buffer.sampler, SequenceSampler):
                 raise TypeError(f"A SequenceStorage needs a SequenceSampler, got {buffer.sampler!r}")
+            if has_sample_unit(buffer):
+                raise TypeError("A SequenceSampler draws whole windows, so it cannot go with a sample_unit")
+            buffer.sampler.dense = pins_memory(buffer)
             storage.bind(buffer.sampler.window)
             if not hasattr(buffer, "wait_to_write"):  # the stock method would ignore this sampler
                 buffer.update_tensordict_priority = partial(update_tensordict_priority, buffer)
         if "window" not in storage.directory.manifest:
             raise TypeError("Pass SequenceStorage, SequenceSampler and SequenceWriter to one replay buffer")
 
-    def write(self, data: TensorDictBase) -> range:
+    def write(self, data: TensorDictBase, side_by_side: bool = False, weighed: bool = True) -> range:
         """Append the real steps of `data`, and return their ids."""
-        steps = real_steps(data)
+        steps = real_steps(data, side_by_side)
         if not len(steps):
             return range(0)
         if TD_ERROR in steps.arrays and (alpha := self.storage.directory.manifest["window"]["alpha"]):
             errors = to_torch(steps.arrays[TD_ERROR], steps.schema[TD_ERROR][0])
             check_priorities(errors.double().numpy(), alpha, repr(TD_ERROR[0]))
-        return self.storage.write(steps)
+        return self.storage.write(steps, weighed)
 
     def extend(self, data: TensorDictBase) -> None:
         """Returns no index: a stock buffer would write it into the batch and take it for windows."""
         self.write(data)
 
-    add = extend
+    def add(self, data: TensorDictBase) -> None:
+        """One step of each env."""
+        self.write(data, side_by_side=True)
 
     @property
     def _write_count(self) -> int:

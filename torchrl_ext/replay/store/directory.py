@@ -20,7 +20,7 @@ import uuid
 import weakref
 import zlib
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from functools import wraps
 from io import FileIO
 from pathlib import Path
@@ -29,11 +29,11 @@ from typing import Any, TypeVar, cast
 from torchrl_ext import _os
 from torchrl_ext import _signals as signals
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MANIFEST, COUNTERS, DATA = "manifest.json", "counters.bin", "data.bin"
-_MUTEX, _USERS = "turn.lock", "users.lock"
+_MUTEX, _USERS, _VERIFIED = "turn.lock", "users.lock", "verified.lock"
 _TEMPORARY_PREFIX = "torchrl_ext-replay-"
-_NO_DATA = re.compile(r"(turn|users|samplers|learners|writers|writer\.\d+)\.lock|(manifest|counters)\.draft")
+_NO_DATA = re.compile(r"(turn|users|verified|samplers|learners|writers|writer\.\d+)\.lock|(manifest|counters)\.draft")
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 
@@ -44,12 +44,13 @@ class Counters(ctypes.Structure):
     _fields_ = (
         ("head", ctypes.c_int64),  # the next id
         ("tail", ctypes.c_int64),  # the oldest id still held
-        ("dirty", ctypes.c_int64),  # set during a change, so still set if its author died
-        ("formatted", ctypes.c_int64),  # data.bin is reserved: look for a layout in the manifest
+        ("dirty", ctypes.c_int64),  # set during a change, so still set if its author died; in a write, the new head
+        ("generation", ctypes.c_int64),  # goes up before the layout or the size of a file changes
         ("count_from", ctypes.c_int64),  # write_count is head - count_from
         ("filled_from", ctypes.c_int64),  # head when the replay was last emptied
         ("tickets", ctypes.c_int64),  # random streams handed out
-        ("audience", ctypes.c_int64),  # who has sampled so far: see Throttle
+        ("audience", ctypes.c_int32),  # who has sampled so far: see Throttle
+        ("holes", ctypes.c_int32),  # ids between tail and head whose steps were damaged
         ("sampled", ctypes.c_double),  # learning steps charged to samples_per_insert
         ("top_weight", ctypes.c_double),  # the highest priority ** alpha seen
     )
@@ -103,10 +104,10 @@ class Directory:
                 raise FileNotFoundError(f"{self.path} now belongs to another replay")
             self._arrange_release()
             self._root.append(os.open(self.path, os.O_RDONLY))
-            self.opened_alone = not self.anyone_in(_USERS)  # so a new run begins
-            self.join(_USERS)
-            self._files[_MUTEX] = self.open_lock(_MUTEX)
-            self.counters = Counters.from_buffer(self.map(COUNTERS, ctypes.sizeof(Counters)))
+            if self.manifest["format_version"] == FORMAT_VERSION:  # or else any user is an older release
+                self.join(_USERS)
+            self._files[_MUTEX] = self.open_file(_MUTEX)
+            self.counters = Counters.from_buffer(self.map(COUNTERS, ctypes.sizeof(Counters), ctypes.sizeof(Counters)))
         except FileNotFoundError as error:
             if identity is None:
                 raise
@@ -132,18 +133,16 @@ class Directory:
         )
         if not _is_vacant(where):
             raise refusal
-        with _open_lock(where / _MUTEX) as mutex, _open_lock(where / _USERS) as users:
+        with _open_file(where / _MUTEX) as mutex, _open_file(where / _USERS) as users:
             fcntl.flock(mutex, fcntl.LOCK_EX)
             if not _is_vacant(where) or _is_held(where / _USERS):
                 raise refusal
             where.chmod(0o700)
-            _replace(where / COUNTERS, bytes(Counters(top_weight=1.0)))
+            _replace(where / COUNTERS, bytes(Counters(top_weight=1.0)), flush=path is not None)
             fcntl.flock(users, fcntl.LOCK_SH)
             identity = {"id": uuid.uuid4().hex, "temporary": str(where) if path is None else None}
             _write_manifest(where, {"format_version": FORMAT_VERSION, **identity, **entries})
-            directory = cls(where)
-        directory.opened_alone = True
-        return directory
+            return cls(where)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Directory, (str(self.path), self.manifest["id"])
@@ -181,15 +180,15 @@ class Directory:
             if self._leaving:
                 fcntl.flock(self._files[_MUTEX], fcntl.LOCK_UN)
 
-    def open_lock(self, name: str, create: bool = True) -> FileIO:
-        return _open_lock(name, self._root[0], create)
+    def open_file(self, name: str, create: bool = True) -> FileIO:
+        return _open_file(name, self._root[0], create)
 
-    def remove_lock(self, name: str) -> None:
+    def remove_file(self, name: str) -> None:
         os.unlink(name, dir_fd=self._root[0])
 
     def join(self, role: str) -> FileIO:
         """Be seen in the lock file `role` until `leave` is called, the handle goes or the process dies."""
-        file = self._files.get(role) or self._files.setdefault(role, self.open_lock(role))
+        file = self._files.get(role) or self._files.setdefault(role, self.open_file(role))
         fcntl.flock(file, fcntl.LOCK_SH)
         return file
 
@@ -201,50 +200,67 @@ class Directory:
     def anyone_in(self, role: str, create: bool = True) -> bool:
         return _is_held(role, self._root[0], create)
 
+    def has_users(self) -> bool:
+        return self.anyone_in(_USERS)
+
+    def is_verified(self) -> bool:
+        """Whether a handle has been open ever since the files were last checked. The caller has the lock."""
+        return self.anyone_in(_VERIFIED)
+
+    def enter_verified(self) -> None:
+        self.join(_USERS)
+        self.join(_VERIFIED)
+
     def check_not_removed(self) -> None:
         if not os.fstat(self._files[_MUTEX].fileno()).st_nlink:
             raise FileNotFoundError(f"The replay in {self.path} has been removed, so its writers cannot be seen")
 
     def reload(self) -> dict[str, Any]:
         """The manifest as other handles have left it."""
-        manifest = _read_manifest(self.path)
-        if manifest["id"] != self.manifest["id"]:
-            raise FileNotFoundError(f"{self.path} now belongs to another replay")
-        self.manifest = manifest
-        return manifest
+        self.manifest = _read_manifest(self.path, self._root[0])
+        return self.manifest
 
     def record(self, **entries: Any) -> None:
         """Add to the manifest, atomically. The caller has the lock."""
+        if _read_manifest(self.path)["id"] != self.manifest["id"]:
+            raise FileNotFoundError(f"{self.path} now belongs to another replay")
         _write_manifest(self.path, {**self.reload(), **entries})
         self.reload()
 
-    def reserve(self, size: int) -> None:
-        """Create data.bin with all its blocks, since a mapped write to a full disk would be a SIGBUS."""
-        file = self.path / DATA
-        file.unlink(missing_ok=True)
-        free = shutil.disk_usage(self.path).free
-        try:
-            if size > free:
-                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-            with open(os.open(file, os.O_RDWR | os.O_CREAT, 0o600), "wb") as data:
-                _os.reserve(data.fileno(), size)
-                mmap.mmap(data.fileno(), size).close()  # fail while the directory can still be used again
-        except OSError as error:
-            file.unlink(missing_ok=True)
-            raise OSError(
-                error.errno,
-                f"{error.strerror}{_os.advice(error)}. The replay needs {size} bytes ({size / 1e9:.2f} GB) in "
-                f"{self.path}, where {free} are free. A smaller size, frame_stack or state_keys need less, "
-                "and path= chooses the disk.",
-            ) from None
+    def reserve(self, sizes: dict[str, int]) -> None:
+        """Lengthen files, all or none, and give them their blocks: a mapped write to a full disk would be a SIGBUS."""
+        with ExitStack() as stack:
+            files = {name: stack.enter_context(self.open_file(name)).fileno() for name in sizes}
+            had = {name: size for name in sizes if (size := os.fstat(files[name]).st_size) < sizes[name]}
+            needed, free = sum(sizes[name] - had[name] for name in had), shutil.disk_usage(self._root[0]).free  # type: ignore[arg-type]
+            try:
+                if needed > free:
+                    raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+                for name in had:
+                    _os.lengthen(files[name], had[name], sizes[name])
+                    stack.enter_context(mmap.mmap(files[name], 0))  # fail while all can still be undone
+            except OSError as error:
+                for name, size in had.items():
+                    os.ftruncate(files[name], size)
+                    if not size:
+                        self.remove_file(name)
+                raise OSError(
+                    error.errno,
+                    f"{error.strerror}{_os.advice(error)}. The replay needs {needed} bytes ({needed / 1e9:.2f} GB) "
+                    f"{'more ' * any(had.values())}in {self.path}, where {free} are free. Nothing was written or lost. "
+                    "A smaller size, frame_stack or state_keys need less, and path= chooses the disk.",
+                ) from None
 
-    def map(self, name: str, size: int) -> mmap.mmap:
-        with open(self.path / name, "r+b") as file:
-            if (found := os.fstat(file.fileno()).st_size) != size:
+    def map(self, name: str, size: int, least: int) -> mmap.mmap:
+        """A whole file. One that was cut short is made `size` bytes long again, unless fewer than `least` are left."""
+        with self.open_file(name, create=False) as file:
+            if (found := os.fstat(file.fileno()).st_size) < least:
                 raise ValueError(f"{self.path / name} is truncated or damaged: {found} bytes, not {size}")
-            mapped = mmap.mmap(file.fileno(), size)
+            if found < size:
+                self.reserve({name: size})
+            mapped = mmap.mmap(file.fileno(), 0)
         # Huge pages save most page faults, but would waste reads on a file that memory cannot cache.
-        if size < _os.memory_bytes() // 2:
+        if len(mapped) < _os.memory_bytes() // 2:
             _os.prefer_huge_pages(mapped)
         return mapped
 
@@ -254,15 +270,15 @@ class Directory:
         multiprocessing.util.Finalize(self, _release, arguments, exitpriority=-100)
 
     def _renew_in_child(self) -> None:
-        # An inherited descriptor shares its lock with the parent, which is right only for the users' file.
+        # An inherited descriptor shares its lock with the parent, which is right only for the files that show users.
         self._thread_lock = threading.RLock()
         self._arrange_release()
-        for role in self._files.keys() - {_USERS, _MUTEX}:
+        for role in self._files.keys() - {_USERS, _VERIFIED, _MUTEX}:
             self._files.pop(role).close()
         self._files[_MUTEX].close()
         if self._root:
             with suppress(FileNotFoundError):  # a new file would exclude nobody; `acquire` says what happened
-                self._files[_MUTEX] = self.open_lock(_MUTEX, create=False)
+                self._files[_MUTEX] = self.open_file(_MUTEX, create=False)
 
 
 _handles: weakref.WeakSet[Directory] = weakref.WeakSet()
@@ -298,13 +314,13 @@ def _is_vacant(path: Path) -> bool:
     return names in (set(), {COUNTERS}, {COUNTERS, MANIFEST})
 
 
-def _open_lock(path: Path | str, root: int | None = None, create: bool = True) -> FileIO:
+def _open_file(path: Path | str, root: int | None = None, create: bool = True) -> FileIO:
     return FileIO(os.open(path, os.O_RDWR | (os.O_CREAT if create else 0), 0o600, dir_fd=root), "r+")
 
 
 def _is_held(path: Path | str, root: int | None = None, create: bool = True) -> bool:
     """Whether anyone has locked this file. Without the mutex, another caller's attempt may count as that."""
-    with _open_lock(path, root, create) as file:
+    with _open_file(path, root, create) as file:
         try:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
@@ -340,10 +356,11 @@ def _checksum(manifest: dict[str, Any]) -> int:
     return zlib.crc32(json.dumps(manifest, sort_keys=True).encode())
 
 
-def _read_manifest(path: Path) -> dict[str, Any]:
+def _read_manifest(path: Path, root: int | None = None) -> dict[str, Any]:
     file = path / MANIFEST
     try:
-        manifest = json.loads(file.read_bytes())
+        with open(os.open(file if root is None else MANIFEST, os.O_RDONLY, dir_fd=root), "rb") as opened:
+            manifest = json.load(opened)
         newer = manifest["format_version"] > FORMAT_VERSION
     except (FileNotFoundError, NotADirectoryError):
         raise FileNotFoundError(f"{path} holds no replay: it has no {MANIFEST}") from None
@@ -360,11 +377,15 @@ def _read_manifest(path: Path) -> dict[str, Any]:
 
 
 def _write_manifest(path: Path, manifest: dict[str, Any]) -> None:
-    _replace(path / MANIFEST, json.dumps({**manifest, "checksum": _checksum(manifest)}).encode())
+    content = json.dumps({**manifest, "checksum": _checksum(manifest)}).encode()
+    _replace(path / MANIFEST, content, flush=not manifest["temporary"])
 
 
-def _replace(file: Path, content: bytes) -> None:
+def _replace(file: Path, content: bytes, flush: bool) -> None:
     draft = file.with_suffix(".draft")
     with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as out:
         out.write(content)
+        if flush:  # or a power loss could leave it empty
+            out.flush()
+            os.fsync(out.fileno())
     draft.replace(file)

@@ -1,9 +1,10 @@
-"""Which arrays a replay needs for its keys, and where they lie in data.bin. The manifest holds the result."""
+"""Which arrays a replay needs for its keys, and where they lie in its files. The manifest holds the result."""
 
 from __future__ import annotations
 
 import math
-import mmap
+import re
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -12,19 +13,32 @@ import torch
 from torchrl_ext.batch import Key, is_blank_in_bubble
 from torchrl_ext.replay.ingest import Schema, Steps, twins
 from torchrl_ext.replay.settings import Window, root_key, show
+from torchrl_ext.replay.store.directory import DATA
 from torchrl_ext.replay.store.pools import stack_axis
 from torchrl_ext.replay.store.priorities import level_sizes
 
 RECORD_FIELD_BYTES = (1, 2, 4, 8, 16)  # such keys share one record a step, and so their cache misses
-LEAST_POOLED_BYTES = 128  # a smaller observation is stored twice: that is faster, and never costs capacity
+LEAST_POOLED_BYTES = 128  # a smaller observation is stored twice: that is faster
 SPARE_FRAMES, SPARE_STATES = 1 / 20, 1 / 64  # per step, for what each new sequence needs
 LEAST_SPARE_BYTES = 32  # per step: small frames and states get more room
+
+# What a step was written with. Links, sums and the pools' users can all be worked out from these.
+MARK = np.dtype(
+    [
+        ("back", "i4"),  # the step that it comes after has an id so much lower; 0 if there is none
+        ("begins", "u1"),  # an episode
+        ("opens", "u1"),  # a learning part
+        ("upgraded", "u2"),  # from format 1, in which episodes do not link to earlier ones
+        ("id", "i8"),  # -1 where a step was dropped
+        ("checksum", "i8"),
+    ]
+)
 
 
 def plan_layout(steps: Steps, settings: dict[str, Any], window: Window) -> dict[str, Any]:
     """The layout for data like `steps`."""
     state_keys = {tuple(key) for key in settings["state_keys"]}
-    stacked = {tuple(key): frames for key, frames in settings["frame_stack"]}
+    stacked = {_as_written(tuple(key), steps.schema): frames for key, frames in settings["frame_stack"]}
     for option, keys in (("state_keys", state_keys), ("frame_stack", stacked)):
         for key in keys:
             if key not in steps.schema or is_blank_in_bubble(key):
@@ -42,14 +56,35 @@ def plan_layout(steps: Steps, settings: dict[str, Any], window: Window) -> dict[
     return plan.as_json()
 
 
+def _as_written(key: Key, schema: Schema) -> Key:
+    return ("next", *key) if key not in schema and ("next", *key) in schema else key
+
+
+def pool_of(name: str) -> str | None:
+    """The pool that an array grows with. Such an array has a file to itself."""
+    found = re.fullmatch(r"(stack\.\d+)(\.rows)?|(state)\.(\d+|rows)", name)
+    return found and (found[1] or found[3])
+
+
+def place(shapes: dict[str, tuple[Any, ...]]) -> dict[str, Any]:
+    """A layout's entries for arrays of these dtypes and shapes, and for the bookkeeping that they need."""
+    size, arrays, ends = shapes["prev"][1], {}, {DATA: 0}
+    shapes = {**shapes, "weights.negated": (np.float64, size), "marks": (np.uint8, size, MARK.itemsize)}
+    for name, (dtype, *shape) in sorted(shapes.items(), key=lambda item: item[0].startswith(("records", "step."))):
+        file = f"{name}.bin" if pool_of(name) else DATA
+        arrays[name] = {"dtype": np.dtype(dtype).str, "shape": shape, "file": file, "offset": ends.get(file, 0)}
+        end = ends.get(file, 0) + math.prod(shape) * np.dtype(dtype).itemsize
+        ends[file] = -(-end // 64) * 64 if file == DATA else max(end, 1)
+    return {"arrays": arrays, "files": ends}
+
+
 class _Plan:
     def __init__(self, steps: Steps, size: int) -> None:
         self.steps, self.size = steps, size
-        self.bytes = {key: array[0].nbytes for key, array in steps.arrays.items()}
+        self.bytes = {key: steps.arrays[key][0].nbytes for key in steps.schema}
         self.places: dict[Key, dict[str, Any]] = {}
         self.stacks: list[dict[str, Any]] = []
-        self.arrays: dict[str, dict[str, Any]] = {}
-        self.end = 0
+        self.shapes: dict[str, tuple[Any, ...]] = {}
         self.add_array("prev", np.int64, size)
         self.add_array("next", np.int64, size)
         for level, length in enumerate(level_sizes(size)):
@@ -59,8 +94,7 @@ class _Plan:
         return sorted(self.bytes.keys() - self.places.keys())
 
     def add_array(self, name: str, dtype: Any, *shape: int) -> None:
-        self.arrays[name] = {"dtype": np.dtype(dtype).str, "shape": shape, "offset": self.end}
-        self.end += -(-math.prod(shape) * np.dtype(dtype).itemsize // 64) * 64
+        self.shapes[name] = (dtype, *shape)
 
     def add_columns(self, prefix: str, keys: list[Key], slots: int) -> None:
         for i, key in enumerate(keys):
@@ -76,7 +110,7 @@ class _Plan:
 
     def add_pool(self, name: str, slots: int, refs: int) -> None:
         self.add_array(f"{name}.refs", np.int32, self.size, refs)
-        self.add_array(f"{name}.users", np.int64, slots + 1)
+        self.add_array(f"{name}.rows", np.int64, slots + 1, 2)
         self.add_array(f"{name}.cursor", np.int64, 1)
 
     def add_stack(self, keys: list[Key], frames: int) -> None:
@@ -103,21 +137,31 @@ class _Plan:
             for key, (dtype, shape) in sorted(self.steps.schema.items())
         ]
         groups = [{"key": key, "shape": shape} for key, shape in sorted(self.steps.groups.items())]
-        return {
-            "keys": keys,
-            "groups": groups,
-            "stacks": self.stacks,
-            "arrays": self.arrays,
-            "bytes": self.end,
-        }
+        return {"keys": keys, "groups": groups, "stacks": self.stacks, **place(self.shapes)}
 
 
 def schema_of(layout: dict[str, Any]) -> Schema:
     return {tuple(k["key"]): (getattr(torch, k["dtype"]), tuple(k["shape"])) for k in layout["keys"]}
 
 
-def map_arrays(layout: dict[str, Any], data: mmap.mmap) -> dict[str, np.ndarray]:
-    return {
-        name: np.ndarray(entry["shape"], entry["dtype"], buffer=data, offset=entry["offset"])
-        for name, entry in layout["arrays"].items()
-    }
+def map_arrays(layout: dict[str, Any], map_file: Callable[[str, int, int], Any]) -> dict[str, np.ndarray]:
+    """`map_file(name, size, least)` maps a file of `size` bytes or more, of which no step is left below `least`."""
+    last = max(entry["offset"] for entry in layout["arrays"].values())
+    files = {name: map_file(name, size, last if name == DATA else 0) for name, size in layout["files"].items()}
+    arrays = {}
+    for name, entry in layout["arrays"].items():
+        file, (rows, *shape) = files[entry["file"]], entry["shape"]
+        if pool_of(name):
+            rows = len(file) // row_bytes(entry) if row_bytes(entry) else 2**31
+        arrays[name] = np.ndarray((rows, *shape), entry["dtype"], file, entry["offset"])
+    return arrays
+
+
+def row_bytes(entry: dict[str, Any]) -> int:
+    return math.prod(entry["shape"][1:]) * np.dtype(entry["dtype"]).itemsize
+
+
+def files_for(layout: dict[str, Any], pool: str, rows: int) -> dict[str, int]:
+    """The sizes of a pool's files, if it is to have this many rows."""
+    entries = {name: entry for name, entry in layout["arrays"].items() if pool_of(name) == pool}
+    return {entry["file"]: (rows + name.endswith(".rows")) * row_bytes(entry) for name, entry in entries.items()}

@@ -1,12 +1,12 @@
 """The log of steps that all writers share. Its methods need the directory's lock, except where noted.
 
-Step `id` lives in slot `id % size`. Consecutive steps of an episode form a sequence, a list linked by
-`prev` and `next` whose ends point at themselves. A slot has a weight if a learning part can start there.
+Step `id` lives in slot `id % size`. Consecutive steps of an episode, or with `cross_episodes` of an env, form a
+sequence: a list linked by `prev` and `next` whose ends point at themselves. Where a window can be drawn, the slot of
+its first learning step has a weight.
 """
 
 from __future__ import annotations
 
-import mmap
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -16,12 +16,16 @@ import torch
 
 from torchrl_ext._os import fence
 from torchrl_ext.batch import Arrays, Key, to_numpy, to_torch
-from torchrl_ext.replay.ingest import TD_ERROR, OpenEnds, Runs, Steps, twins
+from torchrl_ext.replay.ingest import TD_ERROR, Steps, twins
+from torchrl_ext.replay.joins import Links, Runs, Source
+from torchrl_ext.replay.rows import as_bytes, digest
 from torchrl_ext.replay.settings import Window
 from torchrl_ext.replay.store.directory import Counters
-from torchrl_ext.replay.store.layout import map_arrays, schema_of
-from torchrl_ext.replay.store.pools import FramePool, Pool, PoolWrite, Stacks, StatePool, put
-from torchrl_ext.replay.store.priorities import FAN_OUT, SumTree, mix, to_weights
+from torchrl_ext.replay.store.layout import MARK, pool_of, schema_of
+from torchrl_ext.replay.store.pools import FramePool, Pool, Slots, Stacks, StatePool
+from torchrl_ext.replay.store.priorities import SumTree, mix, to_weights
+
+HASHED_AT_ONCE = 2**20  # bytes
 
 
 def walk(links: np.ndarray, slots: np.ndarray, count: int) -> np.ndarray:
@@ -44,19 +48,25 @@ class PreparedWrite:
     runs: Runs
     stacks: list[Stacks]
     dropped: int  # older steps of the same batch, for which there is no room
+    weighed: bool  # whether their errors, if they have any, set priorities
 
 
 class StepLog:
-    """Views of the arrays in data.bin, which docs/replay.md describes, and the changes that keep them sound."""
+    """Views of the arrays that docs/replay.md describes, and the changes that keep them sound."""
 
-    def __init__(self, layout: dict[str, Any], data: mmap.mmap, counters: Counters, window: Window) -> None:
+    def __init__(
+        self, layout: dict[str, Any], arrays: dict[str, np.ndarray], counters: Counters, window: Window
+    ) -> None:
         self.layout, self.counters, self.window = layout, counters, window
-        self.arrays = arrays = map_arrays(layout, data)
+        self.arrays = arrays
         self.schema = schema_of(layout)
         self.groups = {tuple(group["key"]): tuple(group["shape"]) for group in layout["groups"]}
         self.prev, self.next = arrays["prev"], arrays["next"]
         self.size = len(self.prev)
-        self.tree = SumTree([array for name, array in arrays.items() if name.startswith("weights.")])
+        self.tree = SumTree([array for name, array in arrays.items() if name.removeprefix("weights.").isdigit()])
+        self.negated = arrays["weights.negated"]  # a second copy, by which damage to the weights shows
+        self.marks = arrays["marks"].view(MARK)[:, 0]
+        self.ids, self.opens, self.checksums = self.marks["id"], self.marks["opens"], self.marks["checksum"]
         home: dict[Key, str] = {tuple(entry["key"]): entry["array"] for entry in layout["keys"]}
         self.records = arrays["records"]
         self.fields: dict[Key, slice] = {}  # the bytes of a record that hold each small key
@@ -75,11 +85,39 @@ class StepLog:
         ]
         self.pools: list[Pool] = [*self.stacks, *([self.states] if self.states else [])]
         self.observations = twins(self.schema, states)
+        covered = [
+            name for name in arrays if name.startswith(("records", "step.")) or name.endswith((".refs", ".flags"))
+        ]
+        self._covered = [arrays["marks"][:, :8], *(as_bytes(arrays[name]) for name in sorted(covered))]
+        width = sum(rows.shape[1] for rows in self._covered)
+        self._covered.append(arrays["marks"][:, : -width % 4])  # whole words are hashed faster
+        self._hashed_steps = max(HASHED_AT_ONCE // width, 1)
 
-    def ids_of(self, slots: np.ndarray) -> np.ndarray:
-        """The ids of the steps in these slots; at least `head` where a slot holds none."""
-        tail = self.counters.tail
-        return tail + (slots - tail) % self.size
+    def slots(self, first: int, count: int) -> Slots:
+        """Where these consecutive ids lie."""
+        start = first % self.size
+        return (
+            slice(start, start + count) if start + count <= self.size else np.arange(start, start + count) % self.size
+        )
+
+    def held(self) -> np.ndarray:
+        """The ids of the steps held, which have gaps only where damaged steps were dropped."""
+        ids = np.arange(self.counters.tail, self.counters.head)
+        return ids[self.holds(ids)]
+
+    def holds(self, ids: np.ndarray) -> np.ndarray:
+        return (ids >= self.counters.tail) & (ids < self.counters.head) & (self.ids[ids % self.size] == ids)
+
+    def hash_steps(self, first: int, count: int, digests: list[np.ndarray]) -> np.ndarray:
+        """The hash of all that is stored of each of these steps, given those of the pools' rows."""
+        if count > (most := self._hashed_steps):
+            starts = range(0, count, most)
+            return np.concatenate([self.hash_steps(first + i, min(most, count - i), digests) for i in starts])
+        slots = self.slots(first, count)
+        parts = [rows[slots] for rows in self._covered]
+        for pool, hashes in zip(self.pools, digests):
+            parts.append(hashes[pool.refs[slots] % len(hashes)].view(np.uint8))
+        return digest(np.concatenate(parts, 1))
 
     def read(self, take: Callable[[np.ndarray], np.ndarray]) -> Arrays:
         """The keys that are stored with every step, from the rows that `take` copies. Needs no lock."""
@@ -94,95 +132,124 @@ class StepLog:
         return arrays
 
     def written(self) -> dict[str, np.ndarray]:
-        """Views of what a copy needs: the arrays, as far as they have been used."""
-        used = {name: self.counters.head for name in self.arrays if not name.endswith(".users")}
-        for name in {entry["array"] for entry in self.layout["keys"]}:
-            pool = "state" if name.startswith("state.") else name
-            used[name] = self.arrays.get(f"{pool}.cursor", [used[name]])[0]
-        return {name: self.arrays[name][:count] for name, count in used.items()}
+        """Views of what a copy needs, as far as it has been used."""
+        head = self.counters.head
+        used = {pool.name: pool.used(slice(head)) for pool in self.pools}
+        return {name: array[: used.get(pool_of(name) or "", head)] for name, array in self.arrays.items()}
 
-    def prepare(self, steps: Steps, dropped: int = 0) -> PreparedWrite:
+    def prepare(self, steps: Steps, source: Source, weighed: bool) -> PreparedWrite:
         """Compare and split `steps`, of which at most a log's worth is kept. Needs no lock."""
-        if len(steps) > self.size:
-            return self.prepare(steps.last(self.size), dropped + len(steps) - self.size)
-        runs = Runs(steps, self.observations)
-        return PreparedWrite(runs, [pool.compare(runs) for pool in self.stacks], dropped)
+        dropped = max(len(steps) - self.size, 0)
+        runs = Runs(steps.last(self.size) if dropped else steps, self.observations, source, self.window)
+        return PreparedWrite(runs, [pool.compare(runs) for pool in self.stacks], dropped, weighed)
 
-    def append(self, chunk: PreparedWrite, ends: OpenEnds) -> None:
+    def append(self, chunk: PreparedWrite, source: Source) -> None:
         """Write a chunk. It exists for others from the moment that `head` moves."""
-        counters, runs = self.counters, chunk.runs
-        n, first = len(runs.steps), counters.head + chunk.dropped
-        tail = first if chunk.dropped else max(counters.tail, first + n - self.size)
-        before, position = ends.claim(runs)
-        while True:  # making room may evict a step that a run meant to continue, which changes its needs
-            linked = before >= tail
-            positions = np.arange(n) + np.repeat(position * linked - runs.starts, runs.lasts - runs.starts + 1)
-            starts, targets = runs.starts[linked], before[linked] % self.size
-            plans = self._plan(chunk, positions, starts, targets)
-            fits = min((pool.slots / max(plan.count, 1) for pool, plan in plans), default=1)
-            if fits < 1:
-                kept = max(int(n * fits), 1)
-                return self.append(self.prepare(runs.steps.last(kept), chunk.dropped + n - kept), ends)
-            tail = max([tail, *(pool.tail_for(plan) for pool, plan in plans)])
-            if not plans or (before[linked] >= tail).all():
-                break
+        counters, head = self.counters, self.counters.head
+        first = head + chunk.dropped
+        tail = max(counters.tail, first + len(chunk.runs.steps) - self.size)
+        try:
+            self._write(chunk, source.link(chunk.runs, first, tail, self.window.cross_episodes), first, tail)
+        finally:
+            if counters.head == head:
+                source.roll_back()
+        source.commit(tail)
 
-        counters.dirty = 1
-        changed = self._evict(tail)
-        ids, start = np.arange(first, first + n), first % self.size
-        slots = ids % self.size
-        for key, column in self.columns.items():
-            put(column, start, runs.steps.arrays[key])
-        for pool, plan in plans:
-            pool.write(plan, ids)
-        prev, following = slots.copy(), slots.copy()
-        np.copyto(prev[1:], slots[:-1], where=runs.joined[1:])
-        np.copyto(following[:-1], slots[1:], where=runs.joined[1:])
-        prev[starts] = targets
-        put(self.prev, start, prev)
-        put(self.next, start, following)
-        self.next[targets] = slots[starts]
-        opens = positions % self.window.stride == 0
-        put(self.tree.leaves[: self.size], start, opens * counters.top_weight)
-        counters.head = first + n
-        self.tree.refresh(np.concatenate([*changed, self._one_per_node(slots)]))
-        if self.window.alpha and TD_ERROR in self.columns:
-            self._weigh_by_errors(slots[opens], targets)
-        counters.dirty = 0
-        ends.offer(runs, first, positions, tail)
-
-    def _plan(
-        self, chunk: PreparedWrite, positions: np.ndarray, starts: np.ndarray, targets: np.ndarray
-    ) -> list[tuple[Pool, PoolWrite]]:
-        plans = [pool.plan(stacks, starts, targets) for pool, stacks in zip(self.stacks, chunk.stacks)]
+    def _write(self, chunk: PreparedWrite, links: Links, first: int, tail: int) -> None:
+        counters, runs, window, size = self.counters, chunk.runs, self.window, self.size
+        arrays, n = runs.steps.arrays, len(runs.steps)
+        ids, slots = np.arange(first, first + n), self.slots(first, n)
+        marks, kept, joints = self._mark(runs, links, first, tail)
+        marks["id"] = ids
+        older = [joint for joint in joints if joint[1] < first]
+        linked, targets = [step for step, _ in older], [before % size for _, before in older]
+        plans = [pool.plan(stacks, linked, targets, tail) for pool, stacks in zip(self.stacks, chunk.stacks)]
         if self.states:
-            # A learning part keeps its own state too, for the time when its burn-in has been evicted.
-            phase = positions % self.window.stride
-            kept = (phase == 0) | (phase == -self.window.burn_in % self.window.stride)
-            plans.append(self.states.plan(chunk.runs.steps.arrays, kept))
-        return list(zip(self.pools, plans))
+            plans.append(self.states.plan(arrays, kept, tail))
 
-    def _one_per_node(self, slots: np.ndarray) -> np.ndarray:
-        """Enough of some consecutive slots to refresh the tree above them all."""
-        return np.concatenate([slots[::FAN_OUT], slots[-1:], (0, self.size - 1)])
+        counters.dirty = first + n
+        self._evict(tail)
+        for key, column in self.columns.items():
+            column[slots] = arrays[key]
+        for pool, plan in zip(self.pools, plans):
+            pool.write(plan, slots, ids)
+        self.marks[slots] = marks
+        self.checksums[slots] = self.hash_steps(first, n, [pool.digests for pool in self.pools]) + ids
+        prev, following = self.prev, self.next
+        prev[slots] = following[slots] = own = ids % size
+        if len(runs.firsts) < n:
+            inner = runs.joined.nonzero()[0]
+            prev[own[inner]], following[own[inner - 1]] = own[inner - 1], own[inner]
+        for step, before in joints:
+            prev[(first + step) % size], following[before % size] = before % size, (first + step) % size
+        weights = marks["opens"] * (0.0 if window.cross_episodes else counters.top_weight)
+        self.tree.leaves[slots], self.negated[slots] = weights, -weights
+        counters.head = first + n
+        self.tree.refresh_between(first % size, min(first % size + n, size) - 1)
+        if first % size + n > size:
+            self.tree.refresh_between(0, (first + n - 1) % size)
+        if window.cross_episodes:
+            self._set_weights(opened := self.completed_by(own), counters.top_weight)
+        if window.alpha and chunk.weighed and TD_ERROR in self.columns:
+            if not window.cross_episodes:
+                opened = own[weights > 0]
+            self._weigh_by_errors(opened, np.array(targets, np.int64))
+        counters.dirty = 0
 
-    def _evict(self, tail: int) -> list[np.ndarray]:
-        """Drop the steps before id `tail`, and return the slots above which the tree is out of date."""
-        counters, leaves = self.counters, self.tree.leaves
-        gone = np.arange(counters.tail, min(tail, counters.head)) % self.size
+    def _mark(self, runs: Runs, links: Links, first: int, tail: int) -> tuple[Any, Any, list[tuple[int, int]]]:
+        """The new steps' marks; which keep their state; and the steps that go on a sequence, with the id before."""
+        stride, crosses = self.window.stride, self.window.cross_episodes
+        marks, kept, joints = np.zeros(len(runs.steps), MARK), np.zeros(len(runs.steps), bool), []
+        back, opens = marks["back"], marks["opens"]
+        back[:] = 1
+        for start, stop, before, begins, end in zip(runs.firsts, runs.stops, links.before, links.begins, links.ends):
+            position, held = 0, before and before.id >= tail
+            back[start] = first + start - before.id if before and held else 0
+            if before and held and (crosses or not begins):
+                position = before.position + 1
+                joints.append((start, before.id))
+            if begins:
+                marks["begins"][start] = kept[start] = True
+            end.position = position + stop - start - 1
+            if (opening := start + -position % stride) < stop:
+                opens[opening:stop:stride] = 1
+            if self.states:  # a learning part keeps its own too, for the time when its burn-in has been evicted
+                kept[opening:stop:stride] = True
+                kept[start + (-position - self.window.burn_in) % stride : stop : stride] = True
+        return marks, kept, joints
+
+    def completed_by(self, slots: np.ndarray) -> np.ndarray:
+        """The learning parts of the full windows that end in these slots."""
+        window, prev = self.window, self.prev
+        anchors, later, earlier = slots, slots - 1, slots
+        for column in reversed(range(window.columns - 1)):
+            later, earlier = earlier, prev[earlier]
+            if column == window.burn_in:
+                anchors = earlier
+        return anchors[(earlier != later) & (self.opens[anchors] > 0)]
+
+    def _evict(self, tail: int) -> None:
+        """Drop the steps before id `tail`, whose slots are about to be written."""
+        counters, window, prev, leaves = self.counters, self.window, self.prev, self.tree.leaves
+        count = min(tail, counters.head) - counters.tail
+        gone = self.slots(counters.tail, count)
         counters.tail = tail
         fence()  # a reader without the lock that sees a slot overwritten must see this tail too
-        if not len(gone):
-            return []
+        if not count:
+            return
+        if counters.holes:
+            counters.holes -= int(np.count_nonzero(self.ids[gone] < 0))
         fronts = self.next[gone]
-        fronts = fronts[self.ids_of(fronts) < counters.head]
-        if self.window.stride > 1 and not self.states and len(fronts):
-            # What is left of a window stays drawable, with that window's weight.
-            weights = leaves[walk(self.prev, fronts, self.window.stride)]
-            leaves[fronts] = weights[np.arange(len(fronts)), (weights > 0).argmax(1)]
-        self.prev[fronts] = fronts
-        leaves[gone] = 0
-        return [self._one_per_node(gone), fronts]
+        fronts = fronts[self.ids[fronts] >= tail]
+        if window.cross_episodes:
+            if window.burn_in:
+                self._set_weights(walk(self.next, fronts, window.burn_in).reshape(-1), 0.0)
+        elif window.stride > 1 and not self.states and len(heirs := fronts[leaves[fronts] == 0]):
+            owners = prev[heirs]  # what is left of a window stays drawable, with its weight
+            for _ in range(min(window.stride, count) - 1):
+                owners = np.where(leaves[owners], owners, prev[owners])
+            self._set_weights(heirs, leaves[owners])
+        prev[fronts] = fronts
 
     def _weigh_by_errors(self, opened: np.ndarray, continued: np.ndarray) -> None:
         """Prioritize by the actor's errors the windows that are new or have just grown."""
@@ -194,54 +261,23 @@ class StepLog:
                 path = walk(self.next, block, window.length)
                 errors = to_torch(self.columns[TD_ERROR][path], self.schema[TD_ERROR][0]).double().numpy()
                 errors = errors.reshape(*path.shape, -1).mean(2)
-                self._set_weights(block, to_weights(mix(errors, is_new(path), window.eta), window.alpha))
+                self._prioritize(block, to_weights(mix(errors, is_new(path), window.eta), window.alpha))
 
-    def _set_weights(self, slots: np.ndarray, weights: np.ndarray) -> None:
+    def _set_weights(self, slots: np.ndarray, weights: Any) -> None:
+        self.tree.leaves[slots], self.negated[slots] = weights, -weights
+        if len(slots) == 1:  # three times as fast
+            self.tree.refresh_between(int(slots[0]), int(slots[0]))
+        else:
+            self.tree.refresh(slots)
+
+    def _prioritize(self, slots: np.ndarray, weights: np.ndarray) -> None:
         self.counters.top_weight = weights.max(initial=self.counters.top_weight)
-        self.tree.leaves[slots] = weights
-        self.tree.refresh(slots)
+        self._set_weights(slots, weights)
 
     def reweigh(self, ids: np.ndarray, weights: np.ndarray) -> None:
         """Set the weights of those of these windows that are still held."""
-        counters, slots = self.counters, ids % self.size
-        held = (ids >= counters.tail) & (ids < counters.head) & (self.tree.leaves[slots] > 0)
-        counters.dirty = 1
-        self._set_weights(slots[held], weights[held])
-        counters.dirty = 0
-
-    def repair(self) -> None:
-        """Make all else agree with `tail` and `head`, after a change that was interrupted."""
-        counters, leaves = self.counters, self.tree.leaves[: self.size]
-        counters.head = max(counters.head, counters.tail)
-        ids = np.arange(counters.tail, counters.head)
         slots = ids % self.size
-        held = np.zeros(self.size, bool)
-        held[slots] = True
-        for links in (self.prev, self.next):
-            loose = slots[~held[links[slots]]]
-            links[loose] = loose
-        leaves[~held & (leaves > 0)] = 0
-        if not self.states:
-            leaves[slots[(self.prev[slots] == slots) & (leaves[slots] == 0)]] = counters.top_weight
-        self.tree.rebuild()
-        for pool in self.pools:
-            pool.recount(ids)
-        counters.dirty = 0
-
-    def faults(self) -> list[str]:
-        """The invariants that do not hold. Only damage from outside can break one."""
-        slots = np.arange(self.counters.tail, self.counters.head) % self.size
-        prev, following = self.prev[slots], self.next[slots]
-        weights = self.tree.leaves
-        checks = {
-            "links between steps": all(((x >= 0) & (x < self.size)).all() for x in (prev, following))
-            and ((prev == slots) | (self.next[prev] == slots)).all()
-            and ((following == slots) | (self.prev[following] == slots)).all(),
-            "priorities": np.isfinite(weights).all()
-            and np.count_nonzero(weights) == np.count_nonzero(weights[slots] > 0)
-            and self.tree.is_consistent(),
-            "references to frames and states": all(
-                ((pool.refs[slots] >= -1) & (pool.refs[slots] < pool.slots)).all() for pool in self.pools
-            ),
-        }
-        return [name for name, holds in checks.items() if not holds]
+        held = (self.ids[slots] == ids) & (self.tree.leaves[slots] > 0)
+        self.counters.dirty = 1
+        self._prioritize(slots[held], weights[held])
+        self.counters.dirty = 0

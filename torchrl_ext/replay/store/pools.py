@@ -1,64 +1,84 @@
 """Data that is not stored once a step: frames, which steps share, and states, which most steps lack.
 
-A pool is a ring of its own. Steps refer to its slots, and each slot knows the newest step that uses it,
-so that step and all older ones are evicted before the slot is written again.
+Steps refer to a pool's rows, and each row knows the newest step that uses it. It is free once that step is evicted.
+A pool with too few free rows grows.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from torchrl_ext.batch import Arrays, Key
-from torchrl_ext.replay.ingest import Runs, same_bytes
+from torchrl_ext.replay.joins import Runs
+from torchrl_ext.replay.rows import as_bytes, digest, same_bytes
 from torchrl_ext.replay.settings import show
 
 SLIDES, FOLLOWS = 1, 2  # a step's next stack is its stack moved on a frame; its stack is the last next stack
 
+Slots = slice | np.ndarray
 
-def put(ring: np.ndarray, start: int, values: np.ndarray) -> None:
-    """Write `values` from slot `start` on, around the end of the ring."""
-    room = len(ring) - start
-    if len(values) <= room:
-        ring[start : start + len(values)] = values
-    else:
-        ring[start:] = values[:room]
-        ring[: len(values) - room] = values[room:]
+
+class NeedsRoom(Exception):
+    """A write has changed nothing, because a pool must first grow to this many rows."""
+
+    def __init__(self, pool: str, rows: int) -> None:
+        self.pool, self.rows = pool, rows
 
 
 @dataclass
 class PoolWrite:
-    """What a chunk needs of a pool, worked out before anything changes."""
+    """What a write puts into a pool, worked out before anything changes."""
 
-    count: int  # new slots
     refs: np.ndarray
-    fill: Callable[[int], None]  # writes the data, given the slot of the chunk's first step
+    parts: list[tuple[np.ndarray, list[np.ndarray]]]  # free rows, and their content for each column
+    flags: np.ndarray | None = None
 
 
 class Pool:
-    def __init__(self, name: str, arrays: dict[str, np.ndarray]) -> None:
-        self.refs = arrays[f"{name}.refs"]
-        self._users = arrays[f"{name}.users"]  # 1 + the newest user's id; the last entry absorbs refs of -1
-        self._cursor = arrays[f"{name}.cursor"]
-        self.slots = len(self._users) - 1
+    def __init__(self, name: str, arrays: dict[str, np.ndarray], columns: list[np.ndarray]) -> None:
+        self.name, self.refs, self._cursor = name, arrays[f"{name}.refs"], arrays[f"{name}.cursor"]
+        table = arrays[f"{name}.rows"]
+        self.rows = min(len(table) - 1, *map(len, columns))  # they differ if growing was cut short
+        self._columns = [column[: self.rows] for column in columns]
+        # For each row, 1 + its newest user's id, and its hash. One more entry stands for a ref of -1.
+        self._users, self.digests = table[: self.rows + 1].T
 
-    def _new_slots(self, count: int) -> np.ndarray:
-        return (self._cursor[0] + np.arange(count)) % self.slots
+    def _free_rows(self, count: int, tail: int) -> np.ndarray:
+        """The next rows after the cursor that no step from `tail` on uses."""
+        start, width = int(self._cursor[0]) % self.rows, count
+        if start + count <= self.rows and max(self._users[start : start + count].tolist(), default=0) <= tail:
+            return np.arange(start, start + count)
+        while True:
+            rows = np.arange(start, start + min(width, self.rows)) % self.rows
+            free = rows[self._users[rows] <= tail]
+            if len(free) >= count:
+                return free[:count]
+            if width >= self.rows:
+                raise NeedsRoom(self.name, self.rows + max(count - len(free), self.rows // 8))
+            width *= 4
 
-    def tail_for(self, plan: PoolWrite) -> int:
-        """How far the log's tail must advance to free the slots of `plan`."""
-        return int(self._users[self._new_slots(plan.count)].max(initial=0))
+    def write(self, plan: PoolWrite, slots: Slots, ids: np.ndarray) -> None:
+        for rows, contents in plan.parts:
+            for column, content in zip(self._columns, contents):
+                column[rows] = content
+            self.digests[rows] = _digest(contents)
+            self._cursor[0] = rows[-1] + 1
+        self.refs[slots] = plan.refs
+        self._users[plan.refs] = ids[:, None] + 1  # where a row recurs, the last id stands
 
-    def write(self, plan: PoolWrite, ids: np.ndarray) -> None:
-        start = int(ids[0]) % len(self.refs)
-        plan.fill(start)
-        put(self.refs, start, plan.refs)
-        self._users[plan.refs] = ids[:, None] + 1  # where a slot recurs, the last id stands
-        self._cursor += plan.count
+    def used(self, slots: Slots) -> int:
+        """How many rows, from the first on, hold all that these slots refer to."""
+        return min(int(self.refs[slots].max(initial=-1)) + 1, self.rows)
+
+    def rehash(self, slots: Slots) -> np.ndarray:
+        """What `digests` should be for the rows that these slots refer to."""
+        digests, used = np.zeros(self.rows + 1, np.int64), self.used(slots)
+        digests[:used] = _digest([column[:used] for column in self._columns])
+        return digests
 
     def recount(self, ids: np.ndarray) -> None:
         """Work out the users afresh from the steps that are held."""
@@ -66,24 +86,26 @@ class Pool:
         self._users[self.refs[ids % len(self.refs)]] = ids[:, None] + 1
 
 
+def _digest(columns: list[np.ndarray]) -> np.ndarray:
+    total = digest(as_bytes(columns[0]))
+    for column in columns[1:]:
+        total = total * 3 + digest(as_bytes(column))
+    return total
+
+
 class StatePool(Pool):
     """Recurrent state, for the steps at which a window can begin."""
 
     def __init__(self, arrays: dict[str, np.ndarray], columns: Arrays) -> None:
-        super().__init__("state", arrays)
+        super().__init__("state", arrays, list(columns.values()))
         self.columns = columns
 
-    def plan(self, arrays: Arrays, kept: np.ndarray) -> PoolWrite:
-        at = kept.nonzero()[0]
-        slots = self._new_slots(len(at))
-        refs = np.full((len(kept), 1), -1, np.int32)
-        refs[at, 0] = slots
-
-        def fill(start: int) -> None:
-            for key, column in self.columns.items():
-                column[slots] = arrays[key][at]
-
-        return PoolWrite(len(at), refs, fill)
+    def plan(self, arrays: Arrays, kept: np.ndarray, tail: int) -> PoolWrite:
+        at, refs = kept.nonzero()[0], np.full((len(kept), 1), -1)
+        if not len(at):
+            return PoolWrite(refs, [])
+        refs[at, 0] = rows = self._free_rows(len(at), tail)
+        return PoolWrite(refs, [(rows, [arrays[key][at] for key in self.columns])])
 
 
 def split_frames(stacks: np.ndarray, frames: int, axis: int) -> np.ndarray:
@@ -94,7 +116,7 @@ def split_frames(stacks: np.ndarray, frames: int, axis: int) -> np.ndarray:
 
 
 def stack_axis(key: Key, before: np.ndarray, after: np.ndarray, frames: int) -> int:
-    """The dimension along which most of these stacks move on by one frame; in doubt, the first that can."""
+    """The dimension along which most of these stacks move on by one frame; in doubt, the shortest that can."""
     shape = before.shape[1:] or (1,)
     axes = [axis for axis, size in enumerate(shape) if size % frames == 0 and math.prod(shape)]
     if not axes:
@@ -104,14 +126,14 @@ def stack_axis(key: Key, before: np.ndarray, after: np.ndarray, frames: int) -> 
         old, new = (split_frames(stacks[:64], frames, axis) for stacks in (before, after))
         return int(same_bytes(old[:, 1:], new[:, :-1]).sum())
 
-    return max(axes, key=sliding)
+    return max(sorted(axes, key=shape.__getitem__), key=sliding)
 
 
 @dataclass
 class Stacks:
-    """One key of a chunk and its twin as `[steps, frames, frame]`, and where their bytes agree."""
+    """One key of a write and its twin as `[steps, frames, frame]`, and where their bytes agree."""
 
-    before: np.ndarray
+    before: np.ndarray  # a key without a twin is `after`, and this is all but its last frame
     after: np.ndarray
     slides: np.ndarray
     follows: np.ndarray
@@ -124,50 +146,50 @@ class FramePool(Pool):
     """
 
     def __init__(self, entry: dict[str, Any], arrays: dict[str, np.ndarray], keys: list[Key]) -> None:
-        super().__init__(entry["array"], arrays)
         self.data, self.flags = arrays[entry["array"]], arrays[f"{entry['array']}.flags"]
+        super().__init__(entry["array"], arrays, [self.data])
         self.frames, self.axis = entry["frames"], entry["axis"]
         self.keys = sorted(keys, key=len)  # a key without a twin takes the place of the next stack
 
     def compare(self, runs: Runs) -> Stacks:
         """The costly part of a write, which needs no lock."""
-        split = [split_frames(runs.steps.arrays[key], self.frames, self.axis) for key in self.keys]
-        after = split[-1]
-        if len(split) == 2:
-            before, follows = split[0], runs.follows[self.keys[0]] & runs.joined
+        *before, after = [split_frames(runs.steps.arrays[key], self.frames, self.axis) for key in self.keys]
+        follows = runs.joined.copy()
+        if len(runs.firsts) < len(after):
+            follows[1:] &= runs.agrees[self.keys[0]] if before else same_bytes(after[1:, :-1], after[:-1, 1:])
+        if not before:
+            return Stacks(after[:, :-1], after, np.ones(len(after), bool), follows)
+        return Stacks(before[0], after, same_bytes(before[0][:, 1:], after[:, :-1]), follows)
+
+    def plan(self, stacks: Stacks, linked: list[int], linked_to: list[int], tail: int) -> PoolWrite:
+        """The write's steps `linked` continue the log's slots `linked_to`, and borrow their frames."""
+        k, (n, known) = self.frames, stacks.before.shape[:2]
+        refs, follows = np.empty((n, 2 * k), np.int64), stacks.follows.copy()
+        before, after = refs[:, k - known : k], refs[:, k:]
+        if linked:
+            at = np.array(linked)
+            before[at] = theirs = self.refs.take(linked_to, 0)[:, 2 * k - known :]
+            follows[at] = same_bytes(self.data.take(theirs, 0), stacks.before.take(at, 0))
+        alone, jumping = (~follows).nonzero()[0], (~stacks.slides).nonzero()[0]
+        rows = self._free_rows(n + len(alone) * known + len(jumping) * (k - 1), tail)
+        after[:, -1] = rows[:n]
+        parts, used = [(rows[:n], [stacks.after[:, -1]])], n
+        for which, target, frames in ((alone, before, stacks.before), (jumping, after[:, :-1], stacks.after[:, :-1])):
+            if count := len(which) * target.shape[1]:
+                target[which] = rows[used : used + count].reshape(len(which), -1)
+                parts.append((rows[used : used + count], [frames[which].reshape(count, -1)]))
+                used += count
+        if stacks.follows.any():  # from the newest frame to the oldest, each takes its row from the step before
+            for frame in reversed(range(k)):
+                np.copyto(refs[1:, frame], after[:-1, frame], where=stacks.follows[1:])
+                if frame:
+                    np.copyto(after[:, frame - 1], refs[:, frame], where=stacks.slides)
         else:
-            before = np.concatenate([np.roll(after[:, :1], 1, 0), after[:, :-1]], 1)
-            follows = runs.joined & same_bytes(before, np.roll(after, 1, 0))
-        return Stacks(before, after, same_bytes(before[:, 1:], after[:, :-1]), follows)
+            np.copyto(after[:, :-1], refs[:, 1:k], where=stacks.slides[:, None])
+        if known < k:
+            refs[:, 0] = refs[:, 1]  # never read
+        return PoolWrite(refs, parts, stacks.slides.view(np.uint8) + follows.view(np.uint8) * FOLLOWS)
 
-    def plan(self, stacks: Stacks, linked: np.ndarray, linked_to: np.ndarray) -> PoolWrite:
-        """Lay the frames out on a tape, on which every stack is a stretch.
-
-        The chunk's steps `linked` continue the log's slots `linked_to`, and borrow their frames.
-        """
-        k, cursor = self.frames, int(self._cursor[0])
-        added = np.where(stacks.slides, 1, k)
-        lengths = added + k * ~stacks.follows
-        ends = lengths.cumsum()
-        firsts = ends - added - k
-        tape = np.full(ends[-1], -1)
-        flags = stacks.slides * SLIDES + stacks.follows * FOLLOWS
-        if len(linked):
-            theirs = self.refs[linked_to, k:]
-            same = same_bytes(self.data[theirs], stacks.before[linked])
-            flags[linked] |= same * FOLLOWS
-            # Old frames are copied instead: their eviction would take these steps along too early.
-            borrow = same & ((cursor - 1 - theirs[:, 0].astype(int)) % self.slots < self.slots - len(self.refs))
-            tape[firsts[linked[borrow], None] + np.arange(k)] = theirs[borrow]
-        new = (tape < 0).nonzero()[0]
-        tape[new] = slots = self._new_slots(len(new))
-        refs = tape[np.stack([firsts, ends - k], 1)[..., None] + np.arange(k)].reshape(len(ends), 2 * k)
-
-        def fill(start: int) -> None:
-            step = np.repeat(np.arange(len(ends)), lengths)[new]
-            early = new < (ends - added)[step]
-            for source, which, origin in ((stacks.before, early, firsts), (stacks.after, ~early, ends - k)):
-                self.data[slots[which]] = source[step[which], new[which] - origin[step[which]]]
-            put(self.flags, start, flags)
-
-        return PoolWrite(len(new), refs, fill)
+    def write(self, plan: PoolWrite, slots: Slots, ids: np.ndarray) -> None:
+        super().write(plan, slots, ids)
+        self.flags[slots] = plan.flags

@@ -9,6 +9,7 @@ import numpy as np
 FAN_OUT = 32
 LEAST_PRIORITY = 1e-12  # stands in for zero, since a weight of zero means that no window starts here
 MOST_WEIGHT = 1e290  # leaves room for the sums
+_ONES = np.ones(FAN_OUT)  # a product with these is three times as fast as a sum of short rows
 
 
 def level_sizes(slots: int) -> list[int]:
@@ -29,11 +30,18 @@ class SumTree:
         """Bring the sums up to date after a change to these leaves, or to others of the same nodes."""
         for nodes, sums in zip(self._nodes, self._levels[1:]):
             slots = slots // FAN_OUT
-            sums[slots] = nodes.take(slots, 0).sum(1)
+            sums[slots] = nodes.take(slots, 0).dot(_ONES)
+
+    def refresh_between(self, first: int, last: int) -> None:
+        """`refresh`, for all the leaves from `first` to `last`."""
+        for nodes, sums in zip(self._nodes, self._levels[1:]):
+            first, last = first // FAN_OUT, last // FAN_OUT
+            nodes[first : last + 1].dot(_ONES, sums[first : last + 1])
 
     def rebuild(self) -> None:
-        for nodes, sums in zip(self._nodes, self._levels[1:]):
-            sums[: len(nodes)] = nodes.sum(1)
+        for sums in self._levels[1:]:
+            sums[:] = 0
+        self.refresh_between(0, len(self.leaves) - 1)
 
     def is_consistent(self) -> bool:
         pairs = zip(self._nodes, self._levels[1:])

@@ -23,7 +23,7 @@ def notes(directory: Directory, until_running: bool = False) -> list[str | None]
             if directory.anyone_in(name := _FILE.format(len(found)), create=False):
                 found.append(None)
             else:
-                with directory.open_lock(name) as file:
+                with directory.open_file(name) as file:
                     found.append(file.read().decode(errors="replace"))
     return found
 
@@ -33,16 +33,16 @@ def forget_ended(directory: Directory) -> int:
     running = [note is None for note in notes(directory)]
     for number in reversed(range(len(running))):
         if not any(running[number:]):
-            directory.remove_lock(_FILE.format(number))
+            directory.remove_file(_FILE.format(number))
         elif not running[number]:  # a gap would hide the files after it
-            with directory.open_lock(_FILE.format(number)) as file:
+            with directory.open_file(_FILE.format(number)) as file:
                 file.truncate()
     return [*running, False].index(False)
 
 
 def begin(directory: Directory) -> tuple[str, FileIO]:
     name = _FILE.format(forget_ended(directory))
-    with directory.open_lock(name) as file:
+    with directory.open_file(name) as file:
         file.write(f"its process ({os.getpid()}) died".encode())
     return name, directory.join(name)
 

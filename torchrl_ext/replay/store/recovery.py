@@ -1,0 +1,109 @@
+"""Making a log sound again, after a change that was interrupted or damage from outside. All of it needs the lock."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from torchrl_ext.replay.store.log import StepLog
+from torchrl_ext.replay.store.priorities import MOST_WEIGHT
+
+
+def repair(log: StepLog) -> int:
+    """Work out all else from the marks of the steps from `tail` to `head`. Returns how many weights were lost."""
+    counters, window = log.counters, log.window
+    counters.head = max(counters.head, counters.tail)
+    ids = log.held()
+    slots, held = ids % log.size, np.zeros(log.size, bool)
+    held[slots] = True
+    counters.holes = counters.head - counters.tail - len(ids)
+    log.ids[~held & (log.ids != -1)] = -1  # so that `verify` never takes them for newer writes
+
+    every = np.arange(counters.tail, counters.head) % log.size
+    log.prev[every] = log.next[every] = every
+    marks = log.marks[slots]
+    before = ids - marks["back"]
+    linked = (before < ids) & (before >= counters.tail) & held[before % log.size]
+    linked &= window.cross_episodes | (marks["begins"] == 0)
+    log.prev[slots[linked]], log.next[before[linked] % log.size] = before[linked] % log.size, slots[linked]
+
+    if window.cross_episodes:
+        starts = log.completed_by(slots)
+    else:
+        starts = slots[(marks["opens"] > 0) | (~linked & (log.states is None))]
+    weights = log.tree.leaves[starts]
+    sound = (weights == -log.negated[starts]) & (weights > 0) & (weights <= MOST_WEIGHT)
+    top = counters.top_weight = weights.max(initial=counters.top_weight, where=sound)
+    log.tree.leaves[np.setdiff1d(log.tree.leaves.nonzero()[0], starts, assume_unique=True)] = 0
+    log.tree.leaves[starts[~sound]], log.negated[starts[~sound]] = top, -top
+    log.tree.rebuild()
+    for pool in log.pools:
+        pool.recount(ids)
+    counters.dirty = 0
+    return int(np.count_nonzero(~sound))
+
+
+def _rehash(log: StepLog) -> tuple[np.ndarray, list[np.ndarray]]:
+    """What the checksums should be, up to the last slot that was written, and the hashes of the pools' rows."""
+    count = int(np.flatnonzero(log.marks["back"] | log.opens | log.checksums).max(initial=0)) + 1
+    digests = [pool.rehash(slice(count)) for pool in log.pools]
+    return log.hash_steps(0, count, digests) + log.ids[:count], digests
+
+
+def _verified(log: StepLog, checksums: np.ndarray, expected: int, holes: int) -> tuple[np.ndarray, int]:
+    """The ids of the steps that are as they were written, and how many that should be held are not among them."""
+    counters, count = log.counters, len(checksums)
+    ids = log.ids[:count]
+    sound = (checksums == log.checksums[:count]) & (checksums != 0) & (ids % log.size == np.arange(count))
+    for pool in log.pools:
+        sound &= (pool.refs[:count] < pool.rows).all(1)
+    ids = ids[sound & (ids >= (counters.tail if counters.dirty else min(counters.filled_from, counters.tail)))]
+    head = expected
+    if ids.max(initial=-1) >= max(head, counters.dirty):  # the data is newer than the counters
+        head = int(ids.max()) + 1
+    ids = np.sort(ids[(ids >= head - log.size) & (ids < head)])
+    found = np.count_nonzero((ids >= counters.tail) & (ids < expected))
+    return ids, max(expected - counters.tail - holes - int(found), 0)
+
+
+def verify(log: StepLog, head: int, holes: int, seal: bool = False) -> tuple[int, int]:
+    """Drop the steps that do not match their checksums, or with `seal` give checksums to steps that have none.
+
+    `head` and `holes` are what the counters should be. Returns how many steps and further priorities were lost.
+    """
+    counters, interrupted = log.counters, log.counters.dirty
+    checksums, digests = _rehash(log)
+    if seal:
+        log.checksums[: len(checksums)] = checksums
+    ids, lost = _verified(log, checksums, head, holes)
+    counters.dirty = interrupted or 1
+    failed = np.ones(log.size, bool)
+    failed[ids % log.size] = False
+    log.ids[failed & (log.ids != -1)] = -1
+    for pool, hashes in zip(log.pools, digests):
+        pool.digests[:] = hashes
+    head = max(head, counters.tail, int(ids.max(initial=-1)) + 1)
+    counters.tail = int(ids.min(initial=head))
+    counters.head = head
+    reset = repair(log)
+    return lost, 0 if interrupted or lost else reset
+
+
+def faults(log: StepLog) -> list[str]:
+    """What `verify` would find wrong. Only damage from outside can be."""
+    ids, lost = _verified(log, _rehash(log)[0], log.counters.head, log.counters.holes)
+    if lost:
+        return [f"{lost} steps do not match their checksums"]
+    if log.counters.dirty:
+        return []
+    slots, weights = ids % log.size, log.tree.leaves
+    prev, following, starts = log.prev[slots], log.next[slots], slots[weights[slots] > 0]
+    checks = {
+        "counters": np.array_equal(ids, log.held()),
+        "links between steps": all(((x >= 0) & (x < log.size)).all() for x in (prev, following))
+        and ((prev == slots) | (log.next[prev] == slots)).all()
+        and ((following == slots) | (log.prev[following] == slots)).all(),
+        "priorities": np.count_nonzero(weights) == len(starts)
+        and (weights[slots] == -log.negated[slots])[log.opens[slots] > 0].all()
+        and log.tree.is_consistent(),
+    }
+    return [name for name, holds in checks.items() if not holds]
