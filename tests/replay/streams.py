@@ -85,6 +85,18 @@ def check(sample, burn_in=0, *, thinned=False):
     assert torch.equal(sample["next", "reward"], expected["next", "reward"] * valid[..., None])
 
 
+def check_crossing(sample, period=None):
+    """Assert that each window is full, and is one env's steps without a gap, with the true flags."""
+    env, number, step = sample["observation"].long().unbind(-1)
+    done = sample["next", "done"][..., 0]
+    assert sample["validity_mask"].all() and not sample["collector", "cut"].any() and (env == env[:, :1]).all()
+    assert torch.equal(number[:, 1:], number[:, :-1] + done[:, :-1])
+    assert torch.equal(step[:, 1:], (step[:, :-1] + 1) * ~done[:, :-1])
+    assert torch.equal(sample["is_init"][..., 0], step == 0)
+    assert period is None or torch.equal(done, step == period - 1)
+    assert torch.equal(sample["next", "pixels"], steps(env, number, step, False)["next", "pixels"])
+
+
 def frequencies(replay, draws=20_000):
     """How often each id was drawn, as a share."""
     ids = torch.cat([replay.sample(2000)["index"][:, 0] for _ in range(draws // 2000)])

@@ -1,17 +1,22 @@
 """Arguments, and the replay among TorchRL's own buffers, collectors, transforms and trainer hooks."""
 
+import copy
 import pickle
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
+from tensordict import TensorDict
+from torch.utils.data import DataLoader
 from torchrl.collectors import Collector, MultiAsyncCollector, MultiSyncCollector
-from torchrl.data import LazyTensorStorage, TensorDictReplayBuffer
+from torchrl.data import LazyTensorStorage, ReplayBufferEnsemble, TensorDictReplayBuffer
 from torchrl.envs import GymEnv, ObservationNorm, RewardScaling, SerialEnv, StepCounter
 from torchrl.trainers import ReplayBufferTrainer
 
 from tests.replay.streams import MASK, check, episode, frequencies, names, stream, with_log
 from torchrl_ext import SequenceReplayBuffer, SequenceSampler, SequenceStorage, SequenceWriter
+from torchrl_ext.replay import TransitionReplayBuffer
 
 
 @pytest.mark.parametrize(
@@ -28,6 +33,7 @@ from torchrl_ext import SequenceReplayBuffer, SequenceSampler, SequenceStorage, 
         {"alpha": float("nan")},
         {"beta": -1},
         {"eta": 2},
+        {"cross_episodes": "no"},
         {"batch_size": 0},
         {"prefetch": 2},
         {"min_size": 101},
@@ -58,7 +64,7 @@ def test_steps_can_be_read_but_not_changed():
     replay = SequenceReplayBuffer(10, length=2)
     replay.extend(episode(15))
     assert isinstance(replay, TensorDictReplayBuffer)
-    assert names(replay[torch.tensor([0, -1])]) == [[0, 0, 5], [0, 0, 14]]
+    assert names(replay[torch.tensor([5, -1])]) == [[0, 0, 5], [0, 0, 14]]
     assert replay["action"].tolist() == list(range(5, 15))
     with pytest.raises(IndexError):
         replay[10]
@@ -66,6 +72,95 @@ def test_steps_can_be_read_but_not_changed():
         replay["action"] = torch.zeros(10)
     with pytest.raises(TypeError, match="cannot be set"):
         replay.set_("action", torch.zeros(10))
+
+
+def test_indices_keep_their_meaning_after_the_log_wraps():
+    replay = SequenceReplayBuffer(10, length=2, batch_size=4)
+    replay.extend(episode(12))
+    ids, mask = replay.extend(stream(0, 12, 3, 50)), replay["action"] % 4 == 0
+    for index, expected in [
+        *((form, [12, 13, 14]) for form in (ids, ids.numpy(), ids.tolist(), ids.int(), slice(-3, None), range(7, 10))),
+        *((form, [8, 12]) for form in (mask, mask.numpy(), mask.tolist(), mask[:, None], slice(3, None, 4))),
+        *((form, 5) for form in (0, -10, np.int64(0), torch.tensor(5))),
+        (ids[:, None], [[12], [13], [14]]),
+        ([], []),
+    ]:
+        assert replay[index]["action"].tolist() == expected
+    sample = replay.sample()
+    assert torch.equal(replay[sample["index"][:, 0]]["pixels"], sample["pixels"][:, 0])
+    assert replay.storage.contains(torch.tensor([4, 5, 15])).tolist() == [False, True, False]
+    assert [int(step["action"]) for step in DataLoader(replay.storage.as_dataset(), None)] == list(range(5, 15))
+    assert [len(trajectory.data) for trajectory in replay.query()] == [7, 3]
+    for index, cause in ((torch.tensor([4]), "ids run from 5 to 14"), (mask[1:], "mask"), (torch.ones(1), "integers")):
+        with pytest.raises(IndexError, match=cause):
+            replay[index]
+
+
+def test_a_deep_copy_is_a_replay_of_its_own():
+    replay = SequenceReplayBuffer(100, length=2, stride=2, batch_size=4, alpha=1, samples_per_insert=2)
+    replay.extend(episode(10))
+    replay.update_priority([4], [1e12])
+    other = copy.deepcopy(replay)
+    replay.empty()
+    other.extend(episode(2, 1), update_priority=False)
+    other.update_priority([10], [1])
+    assert (len(replay), len(other), other.samples_per_insert) == (0, 12, 2)
+    assert (other.sample(wait=True)["index"] == 4).all()
+    other.mark_update(torch.tensor([6]))
+    assert other.sample(100)["index"].unique().tolist() == [4, 6]
+
+
+@pytest.mark.parametrize("name", ["set_storage", "set_sampler", "set_writer", "register_save_hook"])
+def test_what_cannot_be_replaced_is_refused(name):
+    with pytest.raises(TypeError, match="cannot be replaced|hooks"):
+        getattr(SequenceReplayBuffer(10, length=2), name)(LazyTensorStorage(10))
+
+
+@pytest.mark.parametrize("prefetch", [0, 2])
+@pytest.mark.parametrize("on_disk", [False, True])
+def test_a_checkpoint_holds_the_generator(on_disk, prefetch, tmp_path):
+    replay, other = (
+        SequenceReplayBuffer(100, length=2, batch_size=8, prefetch=prefetch, generator=torch.Generator().manual_seed(n))
+        for n in range(2)
+    )
+    replay.extend(episode(100))
+    replay.sample()
+    if on_disk:
+        replay.dumps(tmp_path)
+        other.loads(tmp_path)
+    else:
+        other.load_state_dict(replay.state_dict())
+    assert all(torch.equal(replay.sample()["index"], other.sample()["index"]) for _ in range(4))
+
+
+@pytest.mark.parametrize("options", [{"sample_from_all": True}, {"p": [0.3, 0.7], "num_buffer_sampled": 4}])
+@pytest.mark.parametrize("kind", [partial(SequenceReplayBuffer, length=4, burn_in=2), TransitionReplayBuffer])
+def test_demonstrations_beside_online_data(kind, options):
+    members = [kind(size, alpha=1, samples_per_insert=1) for size in (40, 100)]
+    for env, member in enumerate(members):
+        member.extend(stream(env, 0, 150, 10))
+    ensemble = ReplayBufferEnsemble(*members, batch_size=64, **options)
+    for _ in range(40):
+        sample = ensemble.sample()
+        for part in sample.set("td_error", (sample["index", "index"] == 124).float()):
+            number = int(part["index", "buffer_ids"].max())
+            assert (part["observation"][..., 0] == number).all()
+            if "validity_mask" in part:
+                check(part, 2)
+            ensemble[number].update_tensordict_priority(part)
+    assert sample.shape[:2].numel() == 64 and (sample["index", "index"] == 124).all()
+    assert all(member.wait_to_write(0) and not member.storage.local.drawn for member in members)
+    with pytest.raises(ValueError, match="several members"):
+        members[0].update_priority(ReplayBufferEnsemble(*members, sample_from_all=True).sample(2)["index"], 1)
+
+
+def test_samples_for_a_stock_buffer_that_pins_them_do_not_overlap(monkeypatch):
+    monkeypatch.setattr(TensorDict, "pin_memory", lambda data: data)  # it needs a GPU
+    storage = SequenceStorage(100, state_keys="state", frame_stack={"pixels": 3}, share_frames=True)
+    parts = {"storage": storage, "sampler": SequenceSampler(4), "writer": SequenceWriter()}
+    replay = TensorDictReplayBuffer(**parts, pin_memory=True)
+    replay.extend(episode(10))
+    assert all(leaf.is_contiguous() for leaf in replay.sample(3).values(True, True))
 
 
 def test_the_parts_inside_a_stock_buffer(tmp_path):
@@ -125,7 +220,7 @@ def test_transforms():
 
 @pytest.mark.parametrize("iterate", [False, True])
 def test_the_trainers_hook(iterate):
-    replay = SequenceReplayBuffer(100, length=8, batch_size=300, alpha=1)
+    replay = SequenceReplayBuffer(100, length=8, stride=1, batch_size=300, alpha=1)
     hook = ReplayBufferTrainer(replay, flatten_tensordicts=True, device=replay.storage.device, iterate=iterate)
     for start in (0, 4):
         batch = torch.stack([stream(env, start, 4, 50) for env in range(3)])
@@ -135,7 +230,7 @@ def test_the_trainers_hook(iterate):
     assert sample["validity_mask"].all(1).any() and replay.stats()["write_count"] == 16
     hook.update_priority(sample.set("td_error", (sample["index"] == 3).float()))
     state = hook.state_dict()
-    other = SequenceReplayBuffer(100, length=8, alpha=1)
+    other = SequenceReplayBuffer(100, length=8, stride=1, alpha=1)
     ReplayBufferTrainer(other).load_state_dict(state)
     assert frequencies(other, 2000)[3] == 1
 

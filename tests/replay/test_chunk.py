@@ -10,6 +10,7 @@ from torchrl.envs.utils import _terminated_or_truncated
 
 from tests.replay.streams import MASK, check, episode, names, steps, stream
 from torchrl_ext import SequenceReplayBuffer
+from torchrl_ext.replay import TransitionReplayBuffer
 
 CLOCK, CUT = ("collector", "episode_step"), ("collector", "cut")
 
@@ -58,6 +59,57 @@ def test_writers_with_equal_ids_and_observations(handles):
     sample = replay.sample(1000)
     assert (sample["writer"] == sample["writer"][:, :1]).all()
     assert longest(replay) == (4 if handles == 1 else 12)
+
+
+def walk_on_a_line(envs, count):
+    """`[envs, time]` steps among a few states, so that neighbours often agree by chance."""
+    states = torch.randint(3, (envs, count + 1, 1), generator=torch.Generator().manual_seed(0))
+    after = {"observation": states[:, 1:], "done": torch.zeros(envs, count, 1, dtype=torch.bool)}
+    env, time = torch.meshgrid(torch.arange(envs), torch.arange(count), indexing="ij")
+    return TensorDict(observation=states[:, :-1], env=env, time=time, next=after, batch_size=[envs, count])
+
+
+@pytest.mark.parametrize("keys", [(), ("observation",), ("observation", ("next", "observation"))])
+def test_add_keeps_each_env_in_its_place(keys):
+    replay = SequenceReplayBuffer(500, length=30, stride=30)
+    for step in walk_on_a_line(8, 30).exclude(*keys).unbind(1):
+        assert len(replay.add(step)) == 8
+    sample = replay.sample(100)
+    assert (sample["env"] == sample["env"][:, :1]).all() and (sample["time"] == torch.arange(30)).all()
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda replay, data: replay.extend(data[:, 0]),
+        lambda replay, data: replay.extend(data.permute(1, 0)),
+        lambda replay, data: replay.extend(data.exclude("observation")),
+        lambda replay, data: replay.add(data.exclude("observation")[0, 0]),
+    ],
+)
+def test_an_ambiguous_layout_is_refused_with_the_remedy(write):
+    replay, data = SequenceReplayBuffer(500, length=30, stride=30), walk_on_a_line(8, 30)
+    with pytest.raises(ValueError, match=r"add\(\).*refine_names|names its episode"):
+        write(replay, data)
+    replay.extend(data.exclude("observation").set("more", data["time"]).permute(1, 0).refine_names("time", None))
+    assert len(replay) == 240 and (replay.sample(50)["time"] == torch.arange(30)).all()
+    write(flat := TransitionReplayBuffer(500), data)  # which needs no order
+    assert len(flat)
+
+
+def test_a_label_that_differs_outweighs_observations_that_agree():
+    replay = SequenceReplayBuffer(100, length=10)
+    for goal, part in enumerate(episode(8).exclude("collector").split(4)):
+        replay.extend(part.update({key: torch.full((4,), goal) for key in ("goal", ("next", "goal"))}))
+    assert longest(replay) == 4
+
+
+def test_moving_a_replay_keeps_the_joins_that_its_keys_do_not_show():
+    old, new = SequenceReplayBuffer(100, length=2), SequenceReplayBuffer(100, length=9, stride=9)
+    for start in (0, 6):
+        old.extend(TensorDict(x=torch.arange(start, start + 6), batch_size=[6]))
+    new.extend(old[:].set("y", torch.zeros(12)))
+    assert new.sample(50)["x"].unique(dim=0).tolist() == [[0, 1, 2, 3, 4, 5, 5, 5, 5], [6, 7, 8, 9, 10, 11, 11, 11, 11]]
 
 
 def test_bubbles_are_dropped_and_cuts_undone():

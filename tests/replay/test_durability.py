@@ -48,9 +48,11 @@ def dies_at(line, action):
 
     changing = {
         "append",
+        "_write",
+        "commit",
         "_evict",
         "write",
-        "fill",
+        "refresh_between",
         "refresh",
         "reweigh",
         "_set_weights",
@@ -77,7 +79,7 @@ def test_a_write_may_stop_at_any_line(state_keys):
         died = dies_at(line, lambda: replay.extend(chunk))  # noqa: B023
         assert faults(replay) == []
         written = replay.write_count - before
-        assert written in (0, 7) and len(replay) >= 30
+        assert written in (0, 7) and len(replay) >= 53
         assert names(replay[-9 - written :]) == names(stream(0, start, 9 + written, 23))
         check(replay.sample(), 2, thinned=bool(state_keys))
         start += 16
@@ -185,7 +187,7 @@ def edit_manifest(path, change):
         (lambda path: (path / "counters.bin").write_bytes(b"\xff" * 80), "counters.bin is damaged"),
         (lambda path: (path / "counters.bin").write_bytes(bytes(80)), "counters.bin is damaged"),
         (lambda path: edit_manifest(path, lambda m: m["storage"].update(max_size=9)), "checksum"),
-        (lambda path: edit_manifest(path, lambda m: m.update(format_version=2)), "version 2"),
+        (lambda path: edit_manifest(path, lambda m: m.update(format_version=3)), "version 3"),
         (lambda path: (path / "manifest.json").unlink(), "manifest.json"),
         (lambda path: (path / "data.bin").unlink(), "data.bin"),
     ],

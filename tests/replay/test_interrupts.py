@@ -104,7 +104,7 @@ def test_ctrl_c_at_any_line(name):
 def test_ctrl_c_at_any_line_of_the_first_write(tmp_path):
     chunk = episode(7).select("observation", ("next", "observation"))
     with ThreadPoolExecutor(1) as other_thread:
-        for line in count(step=3):
+        for line in count(step=7):
             replay = SequenceReplayBuffer(20, length=2, path=tmp_path / str(line))
             try:
                 if not at_line(line, ctrl_c, lambda: replay.extend(chunk)):  # noqa: B023

@@ -1,11 +1,16 @@
 """Deduplication is lossless, and saves what it should."""
 
+import copy
+import pickle
+import resource
+
 import numpy as np
 import pytest
 import torch
 from tensordict import TensorDict
 
-from tests.replay.streams import FRAMES, check, episode, stream
+from tests.replay.processes import run
+from tests.replay.streams import FRAMES, check, episode, faults, stream
 from torchrl_ext import SequenceReplayBuffer
 
 SIDES = ("pixels", ("next", "pixels"))
@@ -68,7 +73,7 @@ def test_a_frame_a_step(envs, chunk):
     replay = SequenceReplayBuffer(1500, length=8, frame_stack={"pixels": 4})
     for part in data.split(chunk, 1):
         replay.extend(part)
-    assert len(replay) > 1470
+    assert len(replay) == 1500
     assert bytes_a_step(replay) < 1.1 * 84 * 84
 
 
@@ -125,7 +130,60 @@ def test_a_million_atari_steps_fit_in_8_gb():
         data[(*side, "pixels")] = torch.zeros(2, 4, 84, 84, dtype=torch.uint8)
         data[(*side, "state")] = torch.zeros(2, 2, 512)
     settings = storage_settings(1e6, {"pixels": 4}, ["state"])
-    assert plan_layout(real_steps(data), settings, Window(80, 40, 5, 40, 0.9, 0.9))["bytes"] < 8e9
+    assert sum(plan_layout(real_steps(data), settings, Window(80, 40, 5, 40, 0.9, 0.9))["files"].values()) < 8e9
+
+
+def unlike(count, first=0):
+    """Steps whose stacks share nothing."""
+    data = stream(0, first, count, 25).set("id", torch.arange(first, first + count))
+    for key in SIDES:
+        data[key] = torch.randint(2**40, data[key].shape)
+    return data
+
+
+@pytest.mark.parametrize("chunk", [1, 37, 700])
+def test_the_size_is_held_however_badly_data_deduplicates(chunk):
+    replay = SequenceReplayBuffer(300, length=8, stride=8, frame_stack={"pixels": FRAMES}, state_keys="wide")
+    reader, data = pickle.loads(pickle.dumps(replay)), unlike(700)
+    data["next", "done"][::2] = True
+    for part in data.split(chunk):
+        replay.extend(part)
+        assert len(reader) == min(replay.write_count, 300)
+    assert_exact(reader, data)
+    assert torch.equal(reader["pixels"], data["pixels"][400:]) and faults(replay) == []
+    assert (replay.path / "stack.0.bin").stat().st_size < 1.15 * 300 * 2 * data["pixels"][0].nbytes
+    assert (copy.deepcopy(replay)[:] == replay[:]).all()
+
+
+@pytest.mark.parametrize("shape", [(4, 32, 32), (32, 32, 4), (32, 32, 12)])
+def test_blank_first_frames_do_not_hide_the_stacked_dimension(shape):
+    dim = 1 + shape.index(min(shape))
+    frames = torch.rand(1004, *shape).narrow(dim, 0, min(shape) // 4)
+    frames[:104] = 0
+    stacks = torch.cat([frames[i : i + 1001] for i in range(4)], dim)
+    replay = SequenceReplayBuffer(800, length=4, frame_stack={("next", "pixels"): 4})
+    for part in TensorDict({("next", "pixels"): stacks[1:], "episode": torch.zeros(1000)}, [1000]).split(100):
+        replay.extend(part)
+    assert torch.equal(replay["next", "pixels"], stacks[201:]) and bytes_a_step(replay) < 1.15 * frames[0].nbytes
+
+
+def test_a_full_disk_while_room_grows_loses_nothing():
+    replay, data = SequenceReplayBuffer(300, length=20, frame_stack={"pixels": FRAMES}), unlike(120)
+
+    def with_a_limit():
+        replay.extend(data[:10])
+        sizes = {file: file.stat().st_size for file in replay.path.glob("*.bin")}
+        resource.setrlimit(resource.RLIMIT_FSIZE, (max(sizes.values()), resource.RLIM_INFINITY))
+        with pytest.raises(OSError, match=r"needs \d+ bytes .* more .* Nothing was written or lost"):
+            replay.extend(data[10:])
+        assert {file: file.stat().st_size for file in sizes} == sizes and faults(replay) == []
+        assert (replay[:] == data[:10]).all()
+        resource.setrlimit(resource.RLIMIT_FSIZE, (resource.RLIM_INFINITY,) * 2)
+        replay.extend(data[10:])
+
+    run(with_a_limit)
+    sample = replay.sample(300)
+    assert (replay[:] == data).all() and sample["validity_mask"][sample["index"][:, 0] == 0].all()
 
 
 def test_a_slow_writer_does_not_cost_capacity():

@@ -38,7 +38,7 @@ def visitor(argument, inbox, outbox):
 @pytest.mark.parametrize("method", ["fork", "forkserver", "spawn"])
 def test_every_route_gives_a_live_view(method):
     context = multiprocessing.get_context(method)
-    replay = SequenceReplayBuffer(1000, length=3, batch_size=16, alpha=1, prefetch=1)
+    replay = SequenceReplayBuffer(1000, length=3, stride=1, batch_size=16, alpha=1, prefetch=1)
     inbox, outbox = context.Queue(), context.Queue()
     with running(visitor, replay, inbox, outbox, context=context) as process:
         for message in (replay, cloudpickle.dumps(replay), pickle.dumps(replay)):
@@ -50,7 +50,7 @@ def test_every_route_gives_a_live_view(method):
         inbox.put(replay)
         assert len({str(draw) for draw in [mine, *outbox.get(timeout=120)]}) == 6
         finish(process)
-    assert len(replay) == replay.write_count == len(copy.deepcopy(replay)) == 150
+    assert len(replay) == replay.write_count == len(copy.copy(replay)) == 150
     assert frequencies(replay, 2000)[3] == 1
 
 

@@ -13,8 +13,8 @@ from torchrl_ext.batch import SequenceSink
 
 
 def paced(ratio=2, **options):
-    """A sample is 20 learning steps."""
-    return SequenceReplayBuffer(1000, length=5, batch_size=4, samples_per_insert=ratio, **options)
+    """A sample is 20 learning steps, as episodes of 10 steps need no padding."""
+    return SequenceReplayBuffer(1000, length=5, stride=5, batch_size=4, samples_per_insert=ratio, **options)
 
 
 def write(replay, env, running=None):
@@ -128,10 +128,14 @@ def test_waiting_for_data():
         replay.sample(wait=True)
 
 
-def test_min_size_is_reached_even_if_the_ring_cannot_fill():
-    replay = SequenceReplayBuffer(1000, length=2, batch_size=2, min_size=1000)
-    replay.extend(stream(0, 0, 1000, 1))
-    assert len(replay) < 1000 and replay.can_sample()
+def test_only_real_steps_that_were_delivered_are_charged():
+    replay = SequenceReplayBuffer(1000, length=8, stride=8, batch_size=2, samples_per_insert=3, prefetch=1)
+    with replay.writing(10):
+        for _ in range(5):
+            with pytest.raises(RuntimeError, match="empty"):
+                replay.sample()
+        replay.extend(stream(0, 0, 30, 3))
+        assert samples_due(replay) == 30 * 3 // (2 * 3) + 1
 
 
 def test_a_chunk_that_cannot_be_paced_is_refused():

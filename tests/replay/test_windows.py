@@ -1,5 +1,6 @@
 """What a sample looks like, and that stock modules read it rightly."""
 
+import numpy as np
 import pytest
 import torch
 from tensordict import TensorDict
@@ -22,7 +23,7 @@ def flags(window, key):
 
 
 def test_padding_on_both_sides():
-    replay = SequenceReplayBuffer(100, burn_in=3, length=3, bootstrap=2)
+    replay = SequenceReplayBuffer(100, burn_in=3, length=3, bootstrap=2, stride=1)
     replay.extend(episode(3, done=False))
     window = window_at(replay, 1)
     assert window.names == ["time"]
@@ -74,7 +75,7 @@ def test_one_step_episodes_are_all_drawn(state_keys):
 
 @pytest.mark.parametrize("chunk", [30, 1000])
 def test_episode_and_chunk_longer_than_the_ring(chunk):
-    replay = SequenceReplayBuffer(100, burn_in=2, length=5)
+    replay = SequenceReplayBuffer(100, burn_in=2, length=5, stride=1)
     for part in episode(1000).split(chunk):
         replay.extend(part)
     assert (len(replay), replay.write_count) == (100, 1000)
@@ -119,7 +120,7 @@ def test_stock_losses_see_only_real_learning_steps():
 
 
 def test_gae_on_a_window_is_that_of_its_real_steps():
-    replay = SequenceReplayBuffer(100, burn_in=2, length=6)
+    replay = SequenceReplayBuffer(100, burn_in=2, length=6, stride=1)
     replay.extend(episode(4, done=False))
     critic = TensorDictModule(lambda x: x.sum(-1, True).float(), ["observation"], ["state_value"])
     gae = GAE(gamma=0.9, lmbda=0.8, value_network=critic, deactivate_vmap=True)
@@ -149,6 +150,16 @@ def test_long_windows_over_interleaved_chunks(chunk):
     sample = replay.sample(1000)
     check(sample, 10)
     assert sample["validity_mask"].float().mean() > 0.85
+
+
+@pytest.mark.parametrize("length", [2, 3, 7, 16])
+def test_by_default_every_step_is_learnt_at_least_half_as_often_as_any(length):
+    replay = SequenceReplayBuffer(100, burn_in=3, length=length)
+    replay.extend(episode(40))
+    sample = replay.sample(2000)
+    each_window = sample[torch.from_numpy(np.unique(sample["index"][:, 0], return_index=True)[1])]
+    counts = each_window["action"][each_window[MASK]].bincount(minlength=40)
+    assert (counts.min(), counts.max()) == (1, 2)
 
 
 def test_seeding():

@@ -15,7 +15,7 @@ import torch
 from tensordict import TensorDictBase, unravel_key
 from torchrl.data import TensorDictReplayBuffer
 
-from torchrl_ext._private import count_sample, generator_of
+from torchrl_ext._private import count_sample, generator_of, transform_of
 from torchrl_ext.batch import as_key
 from torchrl_ext.checks import real, whole
 from torchrl_ext.replay.ingest import INDEX, WEIGHT
@@ -24,7 +24,7 @@ from torchrl_ext.replay.settings import Window
 from torchrl_ext.replay.storage import SequenceStorage
 from torchrl_ext.replay.throttle import Throttle, wait_until
 from torchrl_ext.replay.transfer import Prefetcher, hand_over
-from torchrl_ext.replay.writer import SequenceWriter, update_tensordict_priority
+from torchrl_ext.replay.writer import SequenceWriter, update_tensordict_priority, write
 
 Replay = TypeVar("Replay", bound="SharedReplayBuffer")
 
@@ -180,9 +180,9 @@ class SharedReplayBuffer(TensorDictReplayBuffer):
         return self._write(data, True, True)
 
     def _write(self, data: TensorDictBase, side_by_side: bool, weighed: bool) -> torch.Tensor:
-        if len(transform := self.transform):
+        if (transform := transform_of(self)) is not None:
             data = transform.inv(data)
-        ids = range(0) if data is None else self.writer.write(data, side_by_side, weighed)
+        ids = range(0) if data is None else write(self._throttle.storage, data, side_by_side, weighed)
         return torch.from_numpy(np.arange(ids.start, ids.stop))
 
     def writing(self, chunk_steps: int) -> AbstractContextManager[None]:
@@ -268,7 +268,7 @@ class SharedReplayBuffer(TensorDictReplayBuffer):
         sample, info = hand_over(sample), {}
         if return_info:
             info = {key[0]: sample.get(key).reshape(batch_size, -1)[:, 0] for key in (INDEX, WEIGHT)}
-        if len(transform := self.transform):
+        if (transform := transform_of(self)) is not None:
             sample = transform(sample)
         count_sample(self, batch_size)
         if throttle.ratio is not None:

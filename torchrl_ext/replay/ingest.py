@@ -91,10 +91,12 @@ def real_steps(batch: TensorDictBase, side_by_side: bool = False) -> Steps:
     arrays: Arrays = {}
     for key, tensor in leaves.items():
         try:
-            array = to_numpy(tensor)
-        except (TypeError, RuntimeError) as error:
-            raise TypeError(f"Key {show(key)} cannot be stored: {error}") from None
-        arrays[key] = array if ndim == 1 else array.reshape(count, *array.shape[ndim:])
+            array = tensor.numpy()  # twice as fast as the general way
+        except (TypeError, RuntimeError):
+            array = _to_numpy(key, tensor)
+        if ndim != 1:
+            array = array.reshape(count, *array.shape[ndim:]) if ndim else array[None]
+        arrays[key] = array
 
     workers = arrays[WORKER_ID].reshape(count, -1)[:: shape[-1], 0].tolist() if count and WORKER_ID in arrays else []
     real = everywhere(arrays[MASK]) if MASK in arrays else None
@@ -114,11 +116,18 @@ def real_steps(batch: TensorDictBase, side_by_side: bool = False) -> Steps:
     return Steps(arrays, schema, groups, shape, timed, side_by_side, at, cut, workers, origin)
 
 
+def _to_numpy(key: Key, tensor: torch.Tensor) -> np.ndarray:
+    try:
+        return to_numpy(tensor)
+    except (TypeError, RuntimeError) as error:
+        raise TypeError(f"Key {show(key)} cannot be stored: {error}") from None
+
+
 def _leaves(data: Any, path: Key, ndim: int, groups: dict[Key, tuple[int, ...]]) -> dict[Key, torch.Tensor]:
     plain = type(data) is TensorDict  # several times quicker than isinstance
     if not plain and (not isinstance(data, TensorDictBase) or isinstance(data, NonTensorStack)):
         raise TypeError(f"Key {show(path)} is not a tensor ({type(data).__name__}): exclude or encode it")
-    if data.ndim > ndim:
+    if len(data.batch_size) > ndim:
         groups[path] = tuple(data.shape[ndim:])
     if not plain and isinstance(data, LazyStackedTensorDict):  # its items() would hide what members do not share
         inner: dict[Key, tuple[int, ...]] = {}
@@ -162,6 +171,11 @@ def twins(schema: Schema, state_keys: Collection[Key]) -> list[Key]:
         for key, spec in schema.items()
         if schema.get(("next", *key)) == spec and not is_blank_in_bubble(key) and key not in state_keys
     ]
+
+
+def rewards_of(schema: Schema) -> list[Key]:
+    """The env's reward, then those of its groups."""
+    return sorted((key for key in schema if key[0] == "next" and key[-1] == "reward"), key=len)
 
 
 def everywhere(flags: np.ndarray) -> np.ndarray:

@@ -204,8 +204,7 @@ def _hashable(array: np.ndarray) -> list[Any]:
         return array.tolist()
     if (width := array.nbytes // len(array)) > 256:
         return digest(as_bytes(array)).tolist()
-    content = array.tobytes()
-    return [content[i * width : i * width + width] for i in range(len(array))]
+    return np.frombuffer(array.tobytes(), f"V{width}").tolist() if width else [b""] * len(array)
 
 
 @dataclass
@@ -228,6 +227,7 @@ class Source:
         self.has_compared = False  # it has seen consecutive steps, so a twin that is no witness says nothing
         self._open: dict[Any, dict[Any, End]] = {}  # name -> (observations, row) -> the end of an unfinished run
         self._latest: dict[Any, End] = {}  # by lane
+        self._written: dict[Any, End] = {}  # the same for the write under way
         self._mixed: dict[Any, bool] = {}  # names whose rows change envs; True if they do so within a row
         self._offers_left = MOST_COMPARED  # until evicted ends are cleared away
         self._undo: list[tuple[dict[Any, Any], Any, Any]] | None = None  # table, key, earlier value
@@ -235,8 +235,8 @@ class Source:
     def link(self, runs: Runs, first_id: int, tail: int, cross_episodes: bool) -> Links:
         if self._undo is not None:  # a second Ctrl-C left ends whose steps may never have been written
             self._open, self._latest = {}, {}
-        self._undo = []
-        ends = [End(first_id + stop - 1, ended) for stop, ended in zip(runs.stops, runs.ended)]
+        self._undo, self._written = [], {}
+        ends = list(map(End, [first_id + stop - 1 for stop in runs.stops], runs.ended))
         before: list[End | None] = []
         at_once = len(ends) == 1 or runs.has_ids or runs.names or runs.is_distinct  # may runs continue each other?
         for sought, offer, row, end in zip(runs.seeks, runs.offers, runs.rows, ends):
@@ -268,7 +268,7 @@ class Source:
             if len(keys) != 1:
                 return None
             key = keys[0]
-        if len(self.witnesses) < len(seen):
+        if len(self.witnesses) < len(seen) and any(runs.moving):
             twins = zip(runs.twins, runs.moving, seen, key[0])
             self.witnesses.update(twin for twin, moves, now, then in twins if moves and now == then)
         end = ends[key]
@@ -305,9 +305,9 @@ class Source:
         ):
             row_of = {end.id: row for end, row in zip(ends, rows)}
             period = gcd(*(row - row_of[last] for last, row in inside))
-        successions = []
+        successions, written = [], self._written
         for run, lane in enumerate(runs.lanes(period)):
-            latest = self._latest.get(lane)
+            latest = written.get(lane) or self._latest.get(lane)
             if before[run] is not latest and (before[run] or (links.begins[run] and latest and latest.ended)):
                 adjacent = run > 0 and latest is ends[run - 1] and rows[run] == rows[run - 1]
                 if not before[run]:
@@ -316,7 +316,7 @@ class Source:
                     raise ValueError(TANGLED)
                 else:
                     self._put(self._mixed, lane[0], adjacent or self._mixed.get(lane[0], False))
-            self._put(self._latest, lane, ends[run])
+            written[lane] = ends[run]
         for run, names, latest, adjacent in successions:
             if names not in self._mixed or (adjacent and not self._mixed[names]):
                 before[run] = latest
@@ -335,6 +335,7 @@ class Source:
         self._undo = None
 
     def commit(self, tail: int) -> None:
+        self._latest.update(self._written)
         if self._offers_left < 0:
             held = [
                 (name, key, end) for name, ends in self._open.items() for key, end in ends.items() if end.id >= tail

@@ -118,7 +118,8 @@ class SequenceSampler(Sampler):
         shape = (len(level_sizes(storage.max_size)), batch_size, 1)
         source = generator.device if generator else "cpu"
         uniforms = torch.rand(shape, dtype=torch.float64, generator=generator, device=source).numpy(force=True)
-        uniforms = uniforms * (1 + local.ticket % 2**16) % 1  # still uniform
+        if local.ticket:
+            uniforms = np.modf(uniforms * (1 + local.ticket % 2**16))[0]  # still uniform
         if local.batch_size != batch_size:
             local.batch_size, local.spare = batch_size, {}
         return partial(_draw, storage, uniforms, self.beta, transfer_to(storage.device, local.spare))
@@ -252,7 +253,7 @@ def _choose(
                 f"steps of one env, with the ends of its episodes marked. It holds {len(storage)} steps."
             )
         raise RuntimeError("Cannot sample from an empty replay: extend it first, or pass wait=True")
-    anchors = log.tree.draw(uniforms)
+    anchors = log.draw(uniforms)
     ids, weights, flat = log.ids[anchors], log.tree.leaves[anchors], log.window.gamma is not None
     found: Any = locate_transitions(log, anchors, ids) if flat else locate(log, anchors)
 

@@ -6,7 +6,6 @@ import json
 import math
 import os
 import shutil
-import warnings
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
@@ -118,25 +117,16 @@ class SequenceStorage(Storage):
         if directory.reload()["format_version"] < FORMAT_VERSION:
             self._upgrade()
         if (log := self.mapped_log()) and not directory.is_verified():
-            self._report(*recovery.verify(log, log.counters.head, log.counters.holes), self.path)
+            self._note_dropped(recovery.verify(log, log.counters.head, log.counters.holes, self.path))
         if not directory.is_verified():
             directory.counters.audience = 0  # this run's writers wait for its own learner
             writers.forget_ended(directory)
         directory.enter_verified()
         return self
 
-    def _report(self, steps: int, priorities: int, where: Any) -> None:
+    def _note_dropped(self, steps: int) -> None:
         if steps:
             self.directory.record(dropped=self.directory.manifest.get("dropped", 0) + steps)
-        if steps or priorities:
-            counters = self.directory.counters
-            warnings.warn(
-                f"{where} was damaged, or copied while in use: dropped {steps} steps that do not match their checksums"
-                f"{f', and reset {priorities} priorities' * bool(priorities)}. "
-                f"{counters.head - counters.tail - counters.holes} steps are left.",
-                RuntimeWarning,
-                stacklevel=2,
-            )
 
     def _upgrade(self) -> None:
         """Rewrite the files in format 2. If that is cut short, the next handle takes it up."""
@@ -243,7 +233,8 @@ class SequenceStorage(Storage):
 
     def bind(self, window: Window) -> None:
         """Fix the windows, which decide what is kept of each step."""
-        if not window.accepts(stored := Window(**self.fix("window", asdict(window)))):
+        stored = Window(**(self.directory.manifest.get("window") or self.fix("window", asdict(window))))
+        if not window.accepts(stored):
             raise ValueError(f"This storage is laid out for {stored}, not for {window}")
 
     def write(self, steps: Steps, weighed: bool) -> range:
@@ -373,8 +364,8 @@ class SequenceStorage(Storage):
             moved = log.ids >= 0
             log.ids[moved] += shift
             log.checksums[moved] += shift
-            lost = recovery.verify(log, saved["head"] + shift, saved.get("holes", 0), seal=version == 1)
-            self._report(*lost, name)
+            head, holes = saved["head"] + shift, saved.get("holes", 0)
+            self._note_dropped(recovery.verify(log, head, holes, name, seal=version == 1))
         counters.head = max(saved["head"] + shift, counters.tail)
         self.sound_log()
         writers.forget_ended(self.directory)
@@ -434,4 +425,10 @@ class SequenceStorage(Storage):
         """Replace the content with that of the replay in `path`, for every handle on this one."""
         source = SequenceStorage.unverified(path)
         if source.path != self.path:
-            source._export(lambda header, arrays: self._restore(header, arrays, source.path))
+
+            def load(header: dict[str, Any], arrays: dict[str, np.ndarray]) -> None:
+                if source._log and len(self):  # while there is still something to lose
+                    recovery.refuse_if_all_lost(source._log, source.path)
+                self._restore(header, arrays, source.path)
+
+            source._export(load)

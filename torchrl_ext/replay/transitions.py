@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from torchrl_ext.batch import REWARD, Key, is_done, to_torch
-from torchrl_ext.replay.ingest import STEPS_TO_NEXT, Schema, with_next_flags
+from torchrl_ext.replay.ingest import STEPS_TO_NEXT, Schema, rewards_of, with_next_flags
 from torchrl_ext.replay.settings import Window
 from torchrl_ext.replay.store.log import StepLog, is_new, walk
 from torchrl_ext.replay.transfer import Transfer
@@ -23,11 +23,6 @@ class Transitions:
     summed: np.ndarray  # which of those steps each one spans
     learnt: int
     oldest: int  # as for windows
-
-
-def rewards_of(schema: Schema) -> list[Key]:
-    """The env's reward, then those of its groups."""
-    return sorted((key for key in schema if key[0] == "next" and key[-1] == "reward"), key=len)
 
 
 def check_keys(schema: Schema, window: Window) -> None:
@@ -49,20 +44,21 @@ def locate_transitions(log: StepLog, anchors: np.ndarray, ids: np.ndarray) -> Tr
 def gather_transitions(log: StepLog, found: Transitions, transfer: Transfer) -> Tensors:
     """The first step's own keys, and the last step's "next" with the discounted sum of the rewards."""
     first = last = found.slots[:, 0]
-    counts, rewards, arrays = found.summed.sum(1), rewards_of(log.schema), {}
+    counts, rewards, arrays = found.summed.sum(1), log.rewards, {}
     if log.window.bootstrap:
         last = found.slots[np.arange(len(first)), counts - 1]
     for key, column in log.columns.items():
         slots = last if key[0] == "next" else first
-        arrays[key] = (
-            transfer.take(column, slots)
-            if column.strides[0] > NARROW_BYTES and key not in log.fields
-            else column[slots]
-        )
+        if key in rewards and log.window.bootstrap:
+            continue
+        if key in log.fields:
+            arrays[key] = column[slots]
+        else:
+            arrays[key] = transfer.take(column, slots) if column.strides[0] > NARROW_BYTES else column.take(slots, 0)
     out = {key: transfer.send(array, log.schema[key][0]) for key, array in arrays.items()}
-    for key in with_next_flags(log.columns).keys() - arrays.keys():
+    for key in with_next_flags(log.columns).keys() - log.columns.keys():
         out[key] = transfer.send(log.columns[key[1:]][last].astype(bool), None)
-    if STEPS_TO_NEXT not in arrays:  # TorchRL's estimators view it in the reward's shape
+    if STEPS_TO_NEXT not in log.schema:  # TorchRL's estimators view it in the reward's shape
         steps = np.empty((len(first), *(log.schema[rewards[0]][1] if rewards else (1,))), np.int64)
         steps.T[:] = counts
         out[STEPS_TO_NEXT] = transfer.send(steps, None)

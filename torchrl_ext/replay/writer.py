@@ -44,23 +44,13 @@ class SequenceWriter(Writer):
         if "window" not in storage.directory.manifest:
             raise TypeError("Pass SequenceStorage, SequenceSampler and SequenceWriter to one replay buffer")
 
-    def write(self, data: TensorDictBase, side_by_side: bool = False, weighed: bool = True) -> range:
-        """Append the real steps of `data`, and return their ids."""
-        steps = real_steps(data, side_by_side)
-        if not len(steps):
-            return range(0)
-        if TD_ERROR in steps.arrays and (alpha := self.storage.directory.manifest["window"]["alpha"]):
-            errors = to_torch(steps.arrays[TD_ERROR], steps.schema[TD_ERROR][0])
-            check_priorities(errors.double().numpy(), alpha, repr(TD_ERROR[0]))
-        return self.storage.write(steps, weighed)
-
     def extend(self, data: TensorDictBase) -> None:
         """Returns no index: a stock buffer would write it into the batch and take it for windows."""
-        self.write(data)
+        write(self.storage, data)
 
     def add(self, data: TensorDictBase) -> None:
         """One step of each env."""
-        self.write(data, side_by_side=True)
+        write(self.storage, data, side_by_side=True)
 
     @property
     def _write_count(self) -> int:
@@ -81,6 +71,17 @@ class SequenceWriter(Writer):
 
     def loads(self, path: str | Path) -> None:
         """Nothing to load."""
+
+
+def write(storage: SequenceStorage, data: TensorDictBase, side_by_side: bool = False, weighed: bool = True) -> range:
+    """Append the real steps of `data`, and return their ids."""
+    steps = real_steps(data, side_by_side)
+    if not len(steps):
+        return range(0)
+    if TD_ERROR in steps.arrays and (alpha := storage.directory.manifest["window"]["alpha"]):
+        errors = to_torch(steps.arrays[TD_ERROR], steps.schema[TD_ERROR][0])
+        check_priorities(errors.double().numpy(), alpha, repr(TD_ERROR[0]))
+    return storage.write(steps, weighed)
 
 
 def update_tensordict_priority(buffer: Any, data: TensorDictBase) -> None:

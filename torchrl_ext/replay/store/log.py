@@ -16,7 +16,7 @@ import torch
 
 from torchrl_ext._os import fence
 from torchrl_ext.batch import Arrays, Key, to_numpy, to_torch
-from torchrl_ext.replay.ingest import TD_ERROR, Steps, twins
+from torchrl_ext.replay.ingest import TD_ERROR, Steps, rewards_of, twins
 from torchrl_ext.replay.joins import Links, Runs, Source
 from torchrl_ext.replay.rows import as_bytes, digest
 from torchrl_ext.replay.settings import Window
@@ -36,7 +36,8 @@ def walk(links: np.ndarray, slots: np.ndarray, count: int) -> np.ndarray:
 
 def is_new(path: np.ndarray) -> np.ndarray:
     """False where a walk has reached its end and repeats."""
-    new = np.ones(path.shape, bool)
+    new = np.empty(path.shape, bool)
+    new[:, 0] = True
     new[:, 1:] = path[:, 1:] != path[:, :-1]
     return new
 
@@ -84,7 +85,7 @@ class StepLog:
             for entry in layout["stacks"]
         ]
         self.pools: list[Pool] = [*self.stacks, *([self.states] if self.states else [])]
-        self.observations = twins(self.schema, states)
+        self.observations, self.rewards = twins(self.schema, states), rewards_of(self.schema)
         covered = [
             name for name in arrays if name.startswith(("records", "step.")) or name.endswith((".refs", ".flags"))
         ]
@@ -107,6 +108,13 @@ class StepLog:
 
     def holds(self, ids: np.ndarray) -> np.ndarray:
         return (ids >= self.counters.tail) & (ids < self.counters.head) & (self.ids[ids % self.size] == ids)
+
+    def draw(self, uniforms: np.ndarray) -> np.ndarray:
+        """Slots at which windows start, in proportion to their weights."""
+        window, counters = self.window, self.counters
+        if window.alpha or window.stride > 1 or window.cross_episodes or counters.holes:
+            return self.tree.draw(uniforms)
+        return (counters.tail + (uniforms[0, :, 0] * (counters.head - counters.tail)).astype(np.int64)) % self.size
 
     def hash_steps(self, first: int, count: int, digests: list[np.ndarray]) -> np.ndarray:
         """The hash of all that is stored of each of these steps, given those of the pools' rows."""
@@ -201,7 +209,7 @@ class StepLog:
         stride, crosses = self.window.stride, self.window.cross_episodes
         marks, kept, joints = np.zeros(len(runs.steps), MARK), np.zeros(len(runs.steps), bool), []
         back, opens = marks["back"], marks["opens"]
-        back[:] = 1
+        back[:], opens[:] = 1, stride == 1
         for start, stop, before, begins, end in zip(runs.firsts, runs.stops, links.before, links.begins, links.ends):
             position, held = 0, before and before.id >= tail
             back[start] = first + start - before.id if before and held else 0
@@ -211,7 +219,7 @@ class StepLog:
             if begins:
                 marks["begins"][start] = kept[start] = True
             end.position = position + stop - start - 1
-            if (opening := start + -position % stride) < stop:
+            if (opening := start + -position % stride) < stop and stride > 1:
                 opens[opening:stop:stride] = 1
             if self.states:  # a learning part keeps its own too, for the time when its burn-in has been evicted
                 kept[opening:stop:stride] = True

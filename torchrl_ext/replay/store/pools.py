@@ -179,7 +179,9 @@ class FramePool(Pool):
                 target[which] = rows[used : used + count].reshape(len(which), -1)
                 parts.append((rows[used : used + count], [frames[which].reshape(count, -1)]))
                 used += count
-        if stacks.follows.any():  # from the newest frame to the oldest, each takes its row from the step before
+        if np.count_nonzero(
+            stacks.follows
+        ):  # from the newest frame to the oldest, each takes its row from the step before
             for frame in reversed(range(k)):
                 np.copyto(refs[1:, frame], after[:-1, frame], where=stacks.follows[1:])
                 if frame:
@@ -188,7 +190,7 @@ class FramePool(Pool):
             np.copyto(after[:, :-1], refs[:, 1:k], where=stacks.slides[:, None])
         if known < k:
             refs[:, 0] = refs[:, 1]  # never read
-        return PoolWrite(refs, parts, stacks.slides.view(np.uint8) + follows.view(np.uint8) * FOLLOWS)
+        return PoolWrite(refs, parts, SLIDES * stacks.slides + FOLLOWS * follows)
 
     def write(self, plan: PoolWrite, slots: Slots, ids: np.ndarray) -> None:
         super().write(plan, slots, ids)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import cache
 
 import numpy as np
 
@@ -12,6 +13,7 @@ MOST_WEIGHT = 1e290  # leaves room for the sums
 _ONES = np.ones(FAN_OUT)  # a product with these is three times as fast as a sum of short rows
 
 
+@cache
 def level_sizes(slots: int) -> list[int]:
     """The lengths of the tree's levels, leaves first. The last level is one node."""
     sizes = [-(-slots // FAN_OUT) * FAN_OUT]
@@ -48,7 +50,7 @@ class SumTree:
         return all(np.allclose(sums[: len(nodes)], nodes.sum(1), atol=0) for nodes, sums in pairs)
 
     def is_empty(self) -> bool:
-        return not self._levels[-1].any()
+        return not np.count_nonzero(self._levels[-1])
 
     def draw(self, uniforms: np.ndarray) -> np.ndarray:
         """Slots in proportion to their weights, from `[levels, count, 1]` numbers in [0, 1).

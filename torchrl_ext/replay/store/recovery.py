@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import warnings
+from typing import Any
+
 import numpy as np
 
 from torchrl_ext.replay.store.log import StepLog
@@ -65,16 +68,27 @@ def _verified(log: StepLog, checksums: np.ndarray, expected: int, holes: int) ->
     return ids, max(expected - counters.tail - holes - int(found), 0)
 
 
-def verify(log: StepLog, head: int, holes: int, seal: bool = False) -> tuple[int, int]:
+def refuse_if_all_lost(log: StepLog, where: Any) -> None:
+    ids, lost = _verified(log, _rehash(log)[0], log.counters.head, log.counters.holes)
+    _refuse(ids, lost, where)
+
+
+def _refuse(ids: np.ndarray, lost: int, where: Any) -> None:
+    if lost and not len(ids):
+        raise ValueError(f"{where} is damaged: none of its {lost} steps matches its checksum")
+
+
+def verify(log: StepLog, head: int, holes: int, where: Any, seal: bool = False) -> int:
     """Drop the steps that do not match their checksums, or with `seal` give checksums to steps that have none.
 
-    `head` and `holes` are what the counters should be. Returns how many steps and further priorities were lost.
+    `head` and `holes` are what the counters should be. Says what was lost, and returns the steps' number.
     """
     counters, interrupted = log.counters, log.counters.dirty
     checksums, digests = _rehash(log)
     if seal:
         log.checksums[: len(checksums)] = checksums
     ids, lost = _verified(log, checksums, head, holes)
+    _refuse(ids, lost, where)
     counters.dirty = interrupted or 1
     failed = np.ones(log.size, bool)
     failed[ids % log.size] = False
@@ -85,7 +99,11 @@ def verify(log: StepLog, head: int, holes: int, seal: bool = False) -> tuple[int
     counters.tail = int(ids.min(initial=head))
     counters.head = head
     reset = repair(log)
-    return lost, 0 if interrupted or lost else reset
+    if lost or (reset and not interrupted):
+        loss = f"dropped {lost} steps that do not match their checksums" if lost else f"reset {reset} priorities"
+        message = f"{where} was damaged, or copied while in use: {loss}. It holds {len(ids)} steps."
+        warnings.warn(message, RuntimeWarning, stacklevel=2)
+    return lost
 
 
 def faults(log: StepLog) -> list[str]:
@@ -103,7 +121,7 @@ def faults(log: StepLog) -> list[str]:
         and ((prev == slots) | (log.next[prev] == slots)).all()
         and ((following == slots) | (log.prev[following] == slots)).all(),
         "priorities": np.count_nonzero(weights) == len(starts)
-        and (weights[slots] == -log.negated[slots])[log.opens[slots] > 0].all()
+        and (weights[starts] == -log.negated[starts]).all()
         and log.tree.is_consistent(),
     }
     return [name for name, holds in checks.items() if not holds]
