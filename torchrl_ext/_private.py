@@ -380,3 +380,31 @@ def pins_memory(buffer: ReplayBuffer) -> bool:
 def transform_of(buffer: ReplayBuffer) -> Transform | None:
     """The buffer's transform, unless it is empty. `len(buffer.transform)` takes 2 µs."""
     return buffer._transform if buffer._transform._modules["transforms"]._modules else None
+
+
+def call_with_weights(module: torch.nn.Module, weights: TensorDictBase, call: Callable[[], Any]) -> Any:
+    """`call()` inside `weights.to_module(module)`, without the cost of building a tensordict to swap back."""
+    slots: list[tuple[dict[str, Any], str, Any, Any]] = []
+
+    def find_slots(owner: Any, level: TensorDictBase) -> bool:
+        for name, value in entries(level):
+            if name in owner._modules:
+                if type(value) is not TensorDict or not find_slots(owner._modules[name], value):
+                    return False
+                continue
+            table = owner._parameters if name in owner._parameters else owner._buffers
+            if type(table) is not dict or name not in table or isinstance(owner, TensorDictBase):
+                return False
+            slots.append((table, name, value, table[name]))
+        return True
+
+    if torch.compiler.is_compiling() or not find_slots(module, getattr(weights, "_param_td", weights)):
+        with weights.to_module(module, preserve_module_state=False):
+            return call()
+    try:
+        for table, name, new, _ in slots:
+            table[name] = new
+        return call()
+    finally:
+        for table, name, _, old in slots:
+            table[name] = old
