@@ -46,7 +46,7 @@ def collected(scenario):
         collector = WaitResetCollector([partial(Corridor, 0.03)] * 2, frames_per_batch=16, spares=1)
     else:
         envs = [partial(Corridor, crashes=True), Corridor]
-        collector = MultiSyncCollector(envs, frames_per_batch=16, on_failure="restart", max_restarts=9)
+        collector = MultiSyncCollector(envs, frames_per_batch=16, on_failure="restart")
     batches = []
     with collector:
         while sum(int(batch[MASK].flatten(0, -2)[0].sum()) for batch in batches) < 90:

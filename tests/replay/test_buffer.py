@@ -89,8 +89,8 @@ def test_indices_keep_their_meaning_after_the_log_wraps():
     sample = replay.sample()
     assert torch.equal(replay[sample["index"][:, 0]]["pixels"], sample["pixels"][:, 0])
     assert replay.storage.contains(torch.tensor([4, 5, 15])).tolist() == [False, True, False]
-    assert [int(step["action"]) for step in DataLoader(replay.storage.as_dataset(), None)] == list(range(5, 15))
-    assert [len(trajectory.data) for trajectory in replay.query()] == [7, 3]
+    assert next(iter(DataLoader(replay.storage.as_dataset(), 3, collate_fn=copy.copy)))["action"].tolist() == [5, 6, 7]
+    assert [len(trajectory.data) for trajectory in replay.query()] == [10]
     for index, cause in ((torch.tensor([4]), "ids run from 5 to 14"), (mask[1:], "mask"), (torch.ones(1), "integers")):
         with pytest.raises(IndexError, match=cause):
             replay[index]

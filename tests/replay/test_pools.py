@@ -121,7 +121,7 @@ def test_twins_are_stored_once_and_states_thinned():
 
 
 def test_a_million_atari_steps_fit_in_8_gb():
-    from torchrl_ext.replay.ingest import real_steps
+    from torchrl_ext.replay.ingest import steps_of
     from torchrl_ext.replay.settings import Window, storage_settings
     from torchrl_ext.replay.store.layout import plan_layout
 
@@ -130,7 +130,7 @@ def test_a_million_atari_steps_fit_in_8_gb():
         data[(*side, "pixels")] = torch.zeros(2, 4, 84, 84, dtype=torch.uint8)
         data[(*side, "state")] = torch.zeros(2, 2, 512)
     settings = storage_settings(1e6, {"pixels": 4}, ["state"])
-    assert sum(plan_layout(real_steps(data), settings, Window(80, 40, 5, 40, 0.9, 0.9))["files"].values()) < 8e9
+    assert sum(plan_layout(steps_of(data), settings, Window(80, 40, 5, 40, 0.9, 0.9))["files"].values()) < 8e9
 
 
 def unlike(count, first=0):

@@ -18,6 +18,7 @@ from torchrl_ext.batch import (
     DONE_NAMES,
     LEARNING_MASK,
     MASK,
+    RAISED,
     TRAJ_IDS,
     VALIDITY_MASK,
     WORKER_ID,
@@ -77,7 +78,7 @@ class Steps:
         return replace(self, arrays=arrays, places=self.places[-n:], cut=cut, origin=origin)
 
 
-def real_steps(batch: TensorDictBase, side_by_side: bool = False) -> Steps:
+def steps_of(batch: TensorDictBase, side_by_side: bool = False) -> Steps:
     """Flatten a `[..., time]` batch, or one step of each env, and drop its bubbles. The batch is left as it is."""
     if not isinstance(batch, TensorDictBase):
         raise TypeError(f"A replay takes a tensordict of shape [..., time], got {type(batch)}")
@@ -112,7 +113,11 @@ def real_steps(batch: TensorDictBase, side_by_side: bool = False) -> Steps:
     if len(at) and CUT in arrays:
         cut = arrays[CUT] = everywhere(arrays[CUT])
         arrays = undo_cuts(arrays)
-    schema = {key: (leaves[key].dtype, array.shape[1:]) for key, array in arrays.items() if key not in NOT_STORED}
+    schema = {
+        key: (leaves[key].dtype, array.shape[1:])
+        for key, array in arrays.items()
+        if key not in NOT_STORED and key[:2] != RAISED
+    }
     return Steps(arrays, schema, groups, shape, timed, side_by_side, at, cut, workers, origin)
 
 

@@ -7,14 +7,14 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from torchrl_ext.batch import REWARD, Key, is_done, to_torch
+from torchrl_ext.batch import END_OF_LIFE, REWARD, Key, is_done, to_torch
 from torchrl_ext.replay.ingest import STEPS_TO_NEXT, Schema, rewards_of, with_next_flags
 from torchrl_ext.replay.settings import Window
 from torchrl_ext.replay.store.log import StepLog, is_new, walk
 from torchrl_ext.replay.transfer import Transfer
 from torchrl_ext.replay.windows import NARROW_BYTES, Tensors, gather_stacks
 
-END_OF_LIFE = ("next", "end-of-life")  # TorchRL's Atari recipes take it for a termination
+LIFE_LOST = ("next", END_OF_LIFE)  # TorchRL's Atari recipes take it for a termination
 
 
 @dataclass
@@ -36,8 +36,8 @@ def locate_transitions(log: StepLog, anchors: np.ndarray, ids: np.ndarray) -> Tr
     """The transitions that start in the slots `anchors`. Needs the lock."""
     slots = walk(log.next, anchors, log.window.columns)
     summed = is_new(slots)
-    if END_OF_LIFE in log.columns and log.window.bootstrap:
-        summed[:, 1:] &= ~np.logical_or.accumulate(is_done(log.columns[END_OF_LIFE][slots[:, :-1]], 2), 1)
+    if LIFE_LOST in log.columns and log.window.bootstrap:
+        summed[:, 1:] &= ~np.logical_or.accumulate(is_done(log.columns[LIFE_LOST][slots[:, :-1]], 2), 1)
     return Transitions(slots, summed, len(ids), int(ids.min()))
 
 

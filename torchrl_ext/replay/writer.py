@@ -11,7 +11,7 @@ from torchrl.data.replay_buffers import Writer
 
 from torchrl_ext._private import has_sample_unit, pins_memory
 from torchrl_ext.batch import to_torch
-from torchrl_ext.replay.ingest import TD_ERROR, real_steps
+from torchrl_ext.replay.ingest import TD_ERROR, steps_of
 from torchrl_ext.replay.sampler import SequenceSampler
 from torchrl_ext.replay.storage import SequenceStorage
 from torchrl_ext.replay.store.priorities import check_priorities
@@ -75,7 +75,7 @@ class SequenceWriter(Writer):
 
 def write(storage: SequenceStorage, data: TensorDictBase, side_by_side: bool = False, weighed: bool = True) -> range:
     """Append the real steps of `data`, and return their ids."""
-    steps = real_steps(data, side_by_side)
+    steps = steps_of(data, side_by_side)
     if not len(steps):
         return range(0)
     if TD_ERROR in steps.arrays and (alpha := storage.directory.manifest["window"]["alpha"]):
