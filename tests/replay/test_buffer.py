@@ -154,6 +154,14 @@ def test_demonstrations_beside_online_data(kind, options):
         members[0].update_priority(ReplayBufferEnsemble(*members, sample_from_all=True).sample(2)["index"], 1)
 
 
+def test_an_ensemble_with_a_stock_member():
+    members = TransitionReplayBuffer(100, 3), TensorDictReplayBuffer(storage=LazyTensorStorage(100))
+    for env, member in enumerate(members):
+        member.extend(episode(30, env))
+    sample = ReplayBufferEnsemble(*members, sample_from_all=True).sample(8)
+    assert sample["observation"][..., 0].tolist() == [[0] * 4, [1] * 4]
+
+
 def test_samples_for_a_stock_buffer_that_pins_them_do_not_overlap(monkeypatch):
     monkeypatch.setattr(TensorDict, "pin_memory", lambda data: data)  # it needs a GPU
     storage = SequenceStorage(100, state_keys="state", frame_stack={"pixels": 3}, share_frames=True)

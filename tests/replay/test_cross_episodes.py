@@ -120,6 +120,23 @@ def test_flattened_envs_are_refused_unless_they_are_named():
     assert len(replay) == 6
 
 
+def test_with_the_keys_of_dreamers_recipe_is_init_shows_a_truncation():
+    replay, moved = (SequenceReplayBuffer(100, length=10, cross_episodes=True) for _ in range(2))
+    for start in range(0, 12, 2):
+        batch = torch.stack([stream(env, start, 2, 4) for env in range(2)])
+        batch["next", "terminated"][:] = False
+        replay.extend(
+            batch.select("is_init", ("next", "observation"), ("next", "terminated"), ("collector", "traj_ids"))
+        )
+    moved.extend(replay[:])
+    for sample in (replay.sample(200), moved.sample(200)):
+        env, number, step = sample["next", "observation"].long().unbind(-1)
+        assert (
+            (env == env[:, :1]).all() and ((4 * number + step).diff() == 1).all() and len(sample["index"].unique()) == 6
+        )
+        assert torch.equal(sample["next", "truncated"][:, :-1, 0], step[:, :-1] == 4)
+
+
 def test_an_abandoned_episode_ends_the_run():
     replay = SequenceReplayBuffer(100, length=4, cross_episodes=True)
     replay.extend(torch.cat([episode(3), episode(2, number=1, done=False), episode(2, number=2), episode(2, number=3)]))

@@ -75,9 +75,8 @@ def test_transitions_and_losses_are_a_plain_loops(scenario, n_step, size):
         future = GAMMA ** plain["steps_to_next_obs"] * next_value(plain["next", "observation"])
         error = value(plain["observation"], action) - plain["next", "reward"] - future * ~plain["next", "terminated"]
         loss(judged := sample.clone().set("action", action))
-        torch.testing.assert_close(
-            judged["td_error"].flatten(), error.flatten().square(), atol=1e-4, rtol=1e-4, msg=name
-        )
+        expected = error.abs() if name == "sac" else error.square()
+        torch.testing.assert_close(judged["td_error"].flatten(), expected.flatten(), atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.parametrize("drop", [(), ("pixels",), (("next", "pixels"),)])

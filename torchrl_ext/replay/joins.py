@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from torchrl_ext.batch import EPISODE_STEP, IS_INIT, TRAJ_IDS, WORKER_ID, Arrays, Key, episode_ends
+from torchrl_ext.batch import DONE, EPISODE_STEP, IS_INIT, TRAJ_IDS, WORKER_ID, Arrays, Key, episode_ends
 from torchrl_ext.replay.ingest import ENV_ROW, STEPS_TO_NEXT, Origin, Steps, everywhere, with_next_flags
 from torchrl_ext.replay.rows import as_bytes, digest, same_bytes
 from torchrl_ext.replay.settings import Window
@@ -33,8 +33,8 @@ ANONYMOUS = (
     '"episode" or "env_id", or keep its observation both at the root and under "next". Nothing was written.'
 )
 TANGLED = (
-    "cross_episodes must know which env took each step, but a row of this batch holds several envs. Pass it as "
-    '[envs, time] without flattening it, or add an "env_id" key. Nothing was written.'
+    "cross_episodes must know which env took each step, but a row of this batch has held several envs. Keep each env "
+    'in its own row of [envs, time], without flattening it, or add an "env_id" key. Nothing was written.'
 )
 
 
@@ -63,11 +63,13 @@ class Runs:
         self.has_ids = any(key in EPISODE_IDS for key in self.names)
         counters = [key for key in (EPISODE_STEP, STEP_COUNT) if key in arrays]
         self.clock = next((_numbers(arrays[key]) for key in counters if key not in self.twins), None)
-        ended = episode_ends(with_next_flags(arrays), (n,))
+        ended = episode_ends(flagged := with_next_flags(arrays), (n,))
         marks = [_numbers(arrays[key]) == 0 for key in counters[:1]]
         marks += [everywhere(arrays[IS_INIT])] if IS_INIT in arrays else []
         begins = (marks[0] | marks[1] if len(marks) > 1 else marks[0]) if marks else None
 
+        # Without `done` or `truncated`, as in Dreamer's recipe, only the next beginning shows that an episode is over.
+        self.hides_ends = begins is not None and steps.cut is None and not _shows_ends(flagged)
         self.agrees: Arrays = {}  # for a twin: whether step i + 1 sees what step i saw next
         self.joined = np.zeros(n, bool)  # step i continues step i - 1
         if n > 1 and steps.shape[-1] > 1:
@@ -159,8 +161,11 @@ class Runs:
     def _follow_origin(self, origin: Origin, last: Any, begins: np.ndarray | None) -> None:
         begins = origin.begins if begins is None or origin.knows_envs else origin.begins & begins
         self.twins, self.has_ids, self.fresh = [], True, begins[self._at].tolist()
-        self.seeks = [((origin.replay, *step), ()) for step in zip(origin.before[self._at].tolist(), self.fresh)]
-        self.offers = [((origin.replay, *step), ()) for step in zip(origin.ids[last].tolist(), self.ended)]
+        ends = zip(origin.ids[last].tolist(), self.ended)
+        sought = zip(origin.before[self._at].tolist(), self.fresh)
+        self.seeks, self.offers = (
+            [((origin.replay, step, over or self.hides_ends), ()) for step, over in side] for side in (sought, ends)
+        )
 
     @cached_property
     def is_distinct(self) -> bool:
@@ -192,6 +197,10 @@ class Runs:
             for row, worker in enumerate(self.steps.workers[: len(ranks)]):
                 ranks[row], seen[worker] = seen[worker], seen[worker] + 1
         return list(zip(zip(*(_hashable(arrays[key][self._at]) for key in keys)), (ranks[row] for row in rows)))
+
+
+def _shows_ends(arrays: Arrays) -> bool:
+    return DONE in arrays or any(key[0] == "next" and key[-1] in ("done", "truncated") for key in arrays)
 
 
 def _numbers(array: np.ndarray) -> np.ndarray:
@@ -308,11 +317,13 @@ class Source:
         successions, written = [], self._written
         for run, lane in enumerate(runs.lanes(period)):
             latest = written.get(lane) or self._latest.get(lane)
-            if before[run] is not latest and (before[run] or (links.begins[run] and latest and latest.ended)):
+            if before[run] is not latest and (
+                before[run] or (links.begins[run] and latest and (latest.ended or runs.hides_ends))
+            ):
                 adjacent = run > 0 and latest is ends[run - 1] and rows[run] == rows[run - 1]
                 if not before[run]:
                     successions.append((run, lane[0], latest, adjacent))
-                elif adjacent and needed:
+                elif needed and (adjacent or runs.steps.shape[-1] == 1):
                     raise ValueError(TANGLED)
                 else:
                     self._put(self._mixed, lane[0], adjacent or self._mixed.get(lane[0], False))

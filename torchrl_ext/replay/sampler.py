@@ -49,7 +49,7 @@ class SequenceSampler(Sampler):
     """
 
     requires_shared_state = False  # the priorities are in the storage's files
-    throttle: Throttle | None = None  # of its buffer, to which an ensemble's draws are charged
+    throttle: Throttle | None = None  # of this package's buffer, which leaves `sample` to ensembles
     dense = False  # whether samples may not hold overlapping views, which cannot be pinned
 
     def __init__(
@@ -100,7 +100,8 @@ class SequenceSampler(Sampler):
         storage.local.drawn.append(sample)
         if self.throttle and self.throttle.ratio is not None:
             self.throttle.charge(steps)
-        return sample.get(INDEX), {WEIGHT[0]: sample.get(WEIGHT)}
+        # An ensemble can stack only equal infos, and those of a uniform stock member are empty.
+        return sample.get(INDEX), {} if self.throttle else {WEIGHT[0]: sample.get(WEIGHT)}
 
     def order(self, storage: SequenceStorage, batch_size: int) -> Callable[[], Drawn]:
         """A job that makes one sample, on any thread.

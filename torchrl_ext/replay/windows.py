@@ -115,6 +115,8 @@ def _complete_flags(arrays: Arrays, shape: tuple[int, ...], begins: np.ndarray |
     """Add those of the flags that describe padding which the data lacks."""
     if DONE not in arrays:
         arrays[DONE] = episode_ends(arrays, shape)[..., None]
+        if begins is not None:
+            arrays[DONE][:, :-1, 0] |= begins[:, 1:]
     done = arrays[DONE].astype(bool, copy=False)
     if TRUNCATED not in arrays:
         arrays[TRUNCATED] = done & (arrays.get(TERMINATED, done).reshape(done.shape) == 0)
