@@ -183,3 +183,47 @@ def test_a_compiled_update_and_target_weights_that_a_loss_swaps_in():
         until(lambda: len(replay) and replay[-1]["marks"][-1] == 20)
         time.sleep(0.1)
     assert (replay[:]["marks"] >= 0).all()
+
+
+def test_a_policy_that_is_copied_from_the_trained_network_after_each_step():
+    with running_free() as (parts, _):
+        trained = torch.nn.Parameter(torch.zeros(4))
+        trained.grad, optimizer = -torch.ones(4), torch.optim.SGD([trained], lr=1)
+        for _ in range(3):
+            time.sleep(0.1)
+            optimizer.step()
+            for part in parts:
+                part.data.copy_(trained)
+
+
+def annealed(end, value=0.0):
+    return TensorDictSequential(marker(value), EGreedyModule(Categorical(3), eps_end=end, annealing_num_steps=2))
+
+
+def test_annealed_exploration_outlasts_updates_and_a_resume():
+    def make(learner):
+        factories = [partial(annealed, end) for end in (0.5, 0.0)]
+        return MultiSyncCollector(counts(2), learner, policy_factory=factories, frames_per_batch=4, backend="inline")
+
+    def epsilons(collector, learner):
+        learner[0].module.weight.data += 1
+        assert (collector.next()["marks"][..., 0] == learner[0].module.weight).all()
+        return collector.get_distant_attr("policy.module[1].eps")
+
+    with make(learner := annealed(0.5)) as collector:
+        collector.map_fn("policy.module[1].step")
+        assert epsilons(collector, learner) == [0.75, 0.5]
+        state = collector.state_dict()
+    with make(learner := annealed(0.5)) as collector:
+        collector.load_state_dict(state)
+        assert epsilons(collector, learner) == [0.75, 0.5]
+        collector.map_fn("policy.module[1].step")
+        assert epsilons(collector, learner) == [0.5, 0]
+        collector.update_policy_weights_({"module.1.eps": torch.tensor(0.25)})
+        assert epsilons(collector, learner) == [0.25, 0.25]
+
+
+def test_a_compiled_module_is_sent_to_policies_that_keep_their_epsilons():
+    with MultiSyncCollector(counts(2), [explorer(0.5), explorer(0.25)], frames_per_batch=4, backend="inline") as c:
+        c.weight_sender().send(torch.compile(explorer(value=2.0)))
+        assert (c.next()["marks"] == 2).all() and c.get_distant_attr("policy.module[1].eps") == [0.5, 0.25]

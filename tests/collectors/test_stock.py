@@ -216,3 +216,32 @@ def test_as_the_target_of_torchrls_hydra_configs(cls):
     config = CollectorConfig(env, **keywords) if cls is Collector else MultiSyncCollectorConfig([env] * 2, **keywords)
     with hydra.instantiate(config) as collector:
         assert [batch["action"].shape for batch in collector] == [(8,) if cls is Collector else (2, 4)] * 2
+
+
+def test_trajectories_come_in_the_order_in_which_they_began():
+    envs = [partial(Count, 1, (6,)), partial(Count, 2, (2,))]
+    with MultiSyncCollector(envs, frames_per_batch=24, trajs_per_batch=6, backend="inline") as collector:
+        assert collector.next()["observation"][:, 0, 0].tolist() == [1, 2, 2, 2, 1, 2]
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+def test_a_reset_leaves_no_tail_of_an_episode(overlap):
+    with MultiSyncCollector(counts(2, lengths=(7,)), frames_per_batch=10, trajs_per_batch=2, overlap=overlap) as c:
+        for chosen in (None, [True, False], [False, True]):
+            assert c.next()[MASK].sum(-1).tolist() == [7, 7]
+            c.reset(chosen)
+
+
+class Dumping(RewardSum):
+    def dump(self, step=None):
+        self.dumped = step
+
+
+@pytest.mark.parametrize("cls", [Collector, MultiSyncCollector])
+def test_the_evaluator_has_its_videos_written(cls):
+    env = TransformedEnv(GymWrapper(Pushed(gym.make("Pendulum-v1"))), Compose(Dumping()))
+    actor = TensorDictModule(torch.nn.Linear(3, 1), ["observation"], ["action"])
+    evaluator = stock.Evaluator(env, actor, collector_cls=cls, num_trajectories=1, max_steps=3)
+    evaluator.evaluate(step=7)
+    assert evaluator._backend._collector.getattr_env("transform[0].dumped") == 7
+    evaluator.shutdown()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import partial
 from typing import Any
 
@@ -33,7 +33,7 @@ class WorkerAccess:
     _using_pool: Callable[[], AbstractContextManager[Any]]
     _between_batches: Callable[[], AbstractContextManager[Any]]
     _using_weights: Callable[[], AbstractContextManager[Any]]
-    _drop_undelivered_episodes: Callable[[], None]
+    _drop_undelivered_episodes: Callable[[list[int] | None], None]
     _drop_overlapped_batch: Callable[[], None]
     _refreshes_before_next_step: Callable[[], bool]
 
@@ -52,9 +52,10 @@ class WorkerAccess:
         With `trajs_per_batch`, episodes that have not been delivered are dropped, as in TorchRL.
         """
         chosen = check.per_worker("reset_idx", True if reset_idx is None else reset_idx, self.num_workers)
+        workers = [i for i, wanted in enumerate(chosen) if wanted]
         with self._between_batches():
-            self._pool.abandon_episodes(i for i, wanted in enumerate(chosen) if wanted)
-            self._drop_undelivered_episodes()
+            self._pool.abandon_episodes(workers)
+            self._drop_undelivered_episodes(workers)
 
     def update_envs(self, update: Callable[[Any], Any] | Sequence[Callable[[Any], Any] | None]) -> None:
         """Apply `update`, or one per worker, to each env that the factory built, and start new episodes.
@@ -96,6 +97,11 @@ class WorkerAccess:
                 {at: Request("lookup", (path, calls and calls[at[0]])) for at in places}, sets and path
             )
         return [own if len(own) > 1 else own[0] for own in (found[i, 0] for i in range(self.num_workers))]
+
+    def _dump_env_transform(self, step: int | None = None) -> None:
+        """How TorchRL's `Evaluator` has videos written."""
+        with suppress(AttributeError):
+            self.call_env("transform.dump", step=step)
 
     def getattr_env(self, attr: str) -> Any:
         """An attribute of the first worker's first env, as TorchRL's trainers expect."""
@@ -216,9 +222,14 @@ class WorkerAccess:
 
     def state_dict(self) -> dict[str, Any]:
         """Frame counts, weights, trajectory numbers and transform state. Episodes in progress are not saved."""
-        pool, holdings = self._pool, self._publisher.holdings
+        pool, holdings, exploration = self._pool, self._publisher.holdings, self._publisher.actors_own
         with self._using_pool():
-            states = pool.ask({at: Request("state_dict", (holdings[at[0]].source is None,)) for at in pool.places()})
+            states = pool.ask(
+                {
+                    at: Request("state_dict", (holdings[at[0]].source is None or bool(exploration),))
+                    for at in pool.places()
+                }
+            )
             own = {i: states[i, 0]["weights"] for i, holding in enumerate(holdings) if holding.source is None}
             state: dict[str, Any] = {"iter": self._batches - 1}
             with self._using_weights():
@@ -227,6 +238,7 @@ class WorkerAccess:
                 state[f"worker{slot.index}"] = {
                     "frames": slot.delivered(),
                     "episodes": max(handle.control.next_episode for handle in slot.handles),
+                    "exploration": {n: t for n, t in states[slot.index, 0]["weights"].items() if n in exploration},
                     "ended": [slot.tally.episodes, slot.tally.episode_frames],
                     "envs": [states[slot.index, copy]["envs"] for copy in range(len(slot.handles))],
                     **weights,
@@ -260,8 +272,10 @@ class WorkerAccess:
                     handle.control.number_episodes_from(state["episodes"])
             loads = {(i, copy): Request("load_state_dict", (states[i]["envs"][copy],)) for i, copy in pool.places()}
             pool.ask(loads, remember="state")
+            explorers = [(i, copy) for i, copy in pool.places() if states[i].get("exploration")]
+            pool.ask({at: Request("load_weights", (states[at[0]]["exploration"],)) for at in explorers}, "exploration")
             self._batches = state_dict["iter"] + 1
-            self._drop_undelivered_episodes()
+            self._drop_undelivered_episodes(None)
 
 
 def _take_sent(run: Run, publisher: Publisher, weights: Weights) -> None:

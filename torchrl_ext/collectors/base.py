@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import multiprocessing.util
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from functools import partial
@@ -95,9 +95,7 @@ class CollectorBase(WorkerAccess, Reporting, BaseCollector):
         plan, pool = self._plan, self._pool
         pool.start(plan.specs, self._kind.rejoin)
         self._scheduler = Scheduler(pool, plan.rule)
-        self._publisher = Publisher(
-            pool, plan.sources, check.is_sequence(self.policy_factory) and len(set(plan.sources)) == 1
-        )
+        self._publisher = Publisher(pool, plan.sources, any(map(check.is_sequence, (self.policy_factory, self.policy))))
         # As in TorchRL, a batch stays on the envs' device unless another is asked for.
         devices = {slot.hello.device for slot in pool.slots} - {torch.device("cpu")}
         stays = plan.format.device is None and len(devices) == 1
@@ -394,9 +392,10 @@ class CollectorBase(WorkerAccess, Reporting, BaseCollector):
             self._pool.check_open()
             yield
 
-    def _drop_undelivered_episodes(self) -> None:
+    def _drop_undelivered_episodes(self, workers: Collection[int] | None) -> None:
         if self._plan.format.trajs_per_batch and not self._plan.feed and not self._collecting:
-            self._formatter.drop_episodes()
+            self._formatter.drop_episodes(None if self._is_overlapping() else workers)
+            self._drop_overlapped_batch()
             self._unmade.clear()
             self._ready.clear()
 

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from tensordict import LazyStackedTensorDict, TensorDictBase
 
-from torchrl_ext.batch import CUT, DONE, MASK, TRAJ_IDS, Key, is_done
+from torchrl_ext.batch import CUT, DONE, EPISODE_STEP, MASK, TRAJ_IDS, Key, is_done
 from torchrl_ext.collectors.output.block import Block, Row, gather, join
 from torchrl_ext.collectors.output.feed import Extend, Feed, extend_now
 from torchrl_ext.collectors.output.recycler import Recycler
@@ -53,8 +53,9 @@ class Formatter:
         self.memory = Recycler()
         self.drop_episodes()
 
-    def drop_episodes(self) -> None:
-        self._open.clear()
+    def drop_episodes(self, workers: Collection[int] | None = None) -> None:
+        """The whole ones that wait, and the unfinished ones of these workers, or of all."""
+        self._open = {place: own for place, own in self._open.items() if workers and place[0] not in workers}
         self._whole.clear()
 
     def pending_frames(self) -> int:
@@ -133,7 +134,11 @@ class Formatter:
         return replace(steps.pad() if self.bubbles else steps, shape=shape)
 
     def episodes(self, rows: Sequence[Row], size: int | None) -> list[list[Block]]:
-        """The episodes that are now whole, in groups of `size`, or all in one. Abandoned ones are dropped."""
+        """The episodes that are now whole, in groups of `size`, or all in one. Abandoned ones are dropped.
+
+        As in TorchRL they come in the order in which they began, so that the first few favour no env and no length.
+        """
+        ended: list[tuple[int, Block]] = []
         for row in rows:
             block = self.blocks([row])[0]
             for env, count in enumerate(block.counts):
@@ -147,7 +152,10 @@ class Formatter:
                     if not is_done(arrays[DONE][0])[-1]:
                         self._open[row.worker, env] = parts
                     elif stop == count or not arrays[CUT][0, -1]:  # a cut at the row's end is `set_truncated`'s
-                        self._whole.append(join(parts))
+                        episode = join(parts)
+                        if self.format.set_truncated or not episode.arrays[EPISODE_STEP][0, 0]:
+                            ended.append((stop - episode.length, episode))
+        self._whole += [episode for _, episode in sorted(ended, key=lambda pair: pair[0])]
         size = size or max(len(self._whole), 1)
         ready = len(self._whole) // size * size
         whole, self._whole = self._whole[:ready], self._whole[ready:]

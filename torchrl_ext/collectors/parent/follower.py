@@ -29,7 +29,7 @@ class OptimizerFollower:
     """
 
     def __init__(self, sources: Sequence[Source], refresh: Callable[[bool], None]) -> None:
-        self._refresh, self._pid, self._thread = refresh, os.getpid(), threading.get_ident()
+        self._refresh, self._pid = refresh, os.getpid()
         self._trainable = [tensor for source in sources for tensor in source.seen.values() if tensor.requires_grad]
         self._lock = threading.RLock()  # a step does not begin while weights are read
         self._trained: WeakKeyDictionary[Optimizer, tuple[int, set[int]]] = WeakKeyDictionary()
@@ -76,7 +76,7 @@ class OptimizerFollower:
             return
         trained = self._trained_by(optimizer)
         # A policy that no optimizer steps may be a copy, or an average, of the network that this one trains.
-        if trained or (not self._has_optimizer and threading.get_ident() == self._thread):
+        if trained or not self._has_optimizer:
             with self._lock:
                 self._stepping.discard(optimizer)
                 self._stepped |= trained
@@ -84,6 +84,8 @@ class OptimizerFollower:
                 self._send_at = monotonic() + (_QUIET_AFTER_UPDATE_S if whole else _QUIET_WITHIN_UPDATE_S)
                 if whole or not trained:
                     self._end_update()
+                if not trained:  # the copy is made after the step
+                    self._send_at = monotonic() + _QUIET_WITHIN_UPDATE_S
 
     def _end_update(self) -> None:
         self._stepped.clear()

@@ -40,11 +40,13 @@ class WeightSender:
             KeyError, ValueError: if a weight does not fit the policy. The workers then keep what they have.
             RuntimeError: if the collector has ended.
         """
+        if not (flat := flatten_weights(weights, "")):
+            raise ValueError("there are no weights to send")
         if self._pid != os.getpid():
             self._pid, self._lock, self._store = os.getpid(), threading.Lock(), None
         with self._lock:
             store, self._store = self._store or WeightStore(), None  # if this is interrupted, it may still be read
-            region, _ = store.write(flatten_weights(weights, ""), held=())
+            region, _ = store.write(flat, held=())
             answer = b""
             with socket.socket(socket.AF_UNIX) as line, suppress(FileNotFoundError, ConnectionError):
                 line.connect(self._address)

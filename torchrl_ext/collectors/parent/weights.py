@@ -18,6 +18,8 @@ from torchrl_ext.collectors.protocol.control import Offer
 from torchrl_ext.collectors.protocol.pickling import CHANGES
 from torchrl_ext.collectors.protocol.weights import Weights, named_tensors
 
+_COMPILED = "_orig_mod."
+
 
 @dataclass(eq=False)
 class Source:
@@ -51,7 +53,8 @@ class Publisher:
     def __init__(self, pool: WorkerPool, sources: Sequence[Source | None], own_exploration: bool) -> None:
         self.pool = pool
         self.delegated = False  # a `WeightSender` has taken the policy's place
-        self._actors_own = _exploration_buffers(pool, sources[0]) if own_exploration else frozenset()
+        self._common = sources[0] if len(set(sources)) == 1 else None  # the one policy that all follow
+        self.actors_own = _exploration_buffers(pool, self._common) if own_exploration else frozenset()
         self._held_back: set[int] | None = None  # during an overlapped batch: the workers whose offers wait
         self.holdings = [_Holding(source) for source in sources]
         self._stored: dict[int | None, Weights] = {None: {}}
@@ -75,13 +78,13 @@ class Publisher:
     def _weights_of(self, source: Source, look: bool = True) -> Weights:
         if look:
             source.look()
-        return self._shared_part(source.seen)
+        return self._shared_part(source.seen) if self._common else source.seen
 
     def _shared_part(self, weights: Weights) -> Weights:
         """Actors keep their own exploration, unless nothing else is sent."""
-        if not self._actors_own or weights.keys() <= self._actors_own:
+        if not self.actors_own or weights.keys() <= self.actors_own:
             return weights
-        return {name: tensor for name, tensor in weights.items() if name not in self._actors_own}
+        return {name: tensor for name, tensor in weights.items() if name not in self.actors_own}
 
     def delegate(self) -> None:
         self.delegated, self._promised = True, False
@@ -144,15 +147,19 @@ class Publisher:
         for workers, weights in checked:
             self._put(workers, self._shared_part(weights) if to_all else weights, 1)
             for worker in workers:
-                self.holdings[worker].pinned = True
+                self.holdings[worker].pinned |= not (weights and weights.keys() <= self.actors_own)
 
     def count_update(self) -> None:
         for workers in self._groups(range(len(self.holdings)), lambda holding: holding.source):
             self._put(workers, {}, 1)
 
     def _checked(self, workers: Sequence[int], weights: Weights) -> Weights:
+        """Under the workers' names for them, whichever side has been through `torch.compile`."""
         for worker in workers:
             shapes = self.pool.slots[worker].hello.weight_shapes
+            if not weights.keys() <= shapes.keys():
+                names = {name.replace(_COMPILED, ""): name for name in shapes}
+                weights = {names.get(name.replace(_COMPILED, ""), name): tensor for name, tensor in weights.items()}
             for name, tensor in weights.items():
                 if name not in shapes:
                     raise KeyError(f"worker {worker}'s policy has no weight {name!r}; it has {list(shapes)}")
@@ -219,7 +226,7 @@ class Publisher:
         for worker, state in enumerate(states):
             self._checked([worker], {**state["policy"], **state["weights"]})
         for worker, (holding, state) in enumerate(zip(self.holdings, states)):
-            holding.version, holding.pinned = state["version"], state["pinned"]
+            holding.version, holding.pinned = state["version"], state["pinned"] or self.delegated
             if holding.source:
                 _copy_into(holding.source.module, state["policy"])
             self._put([worker], state["weights"], 0)
@@ -239,7 +246,8 @@ def _exploration_buffers(pool: WorkerPool, source: Source | None) -> frozenset[s
             values.add(to_numpy(given[name]).tobytes())
         if len(values) > 1:
             names.add(name)
-    return frozenset(names)
+    modules = {name.rpartition(".")[0] for name in names & known}
+    return frozenset(names | {name for name in known if name.rpartition(".")[0] in modules})
 
 
 def _changes_of(source: Source | None) -> torch.Tensor | None:
@@ -254,6 +262,8 @@ def _copy_into(module: torch.nn.Module, weights: Weights) -> None:
 
 def flatten_weights(weights: Any, prefix: str) -> dict[str, torch.Tensor]:
     """A module, a tensordict or a state dict, as tensors by dotted name."""
+    if isinstance(weights, torch.nn.parallel.DistributedDataParallel):
+        weights = weights.module
     if isinstance(weights, torch.nn.Module) and not isinstance(weights, TensorDictBase):
         weights = named_tensors(weights)
     if not isinstance(weights, (Mapping, TensorDictBase)):
