@@ -2,7 +2,13 @@
 
 from torchrl_ext.batch import episode_ended, real_steps
 from torchrl_ext.collectors import Collector, MultiSyncCollector, WaitResetCollector, WorkerError
-from torchrl_ext.replay import SequenceReplayBuffer, SequenceSampler, SequenceStorage, SequenceWriter
+from torchrl_ext.replay import (
+    SequenceReplayBuffer,
+    SequenceSampler,
+    SequenceStorage,
+    SequenceWriter,
+    TransitionReplayBuffer,
+)
 from torchrl_ext.training import R2D2Loss, prepare_trainer
 
 __all__ = [
@@ -13,6 +19,7 @@ __all__ = [
     "SequenceSampler",
     "SequenceStorage",
     "SequenceWriter",
+    "TransitionReplayBuffer",
     "WaitResetCollector",
     "WorkerError",
     "episode_ended",

@@ -5,8 +5,8 @@ Actors on a Ray cluster, each with its own task
 This is the R2D2 tutorial on CartPole, with its actors moved to a cluster by one keyword. The learner and the replay
 stay on this machine, and the actors need no shared memory or files. Each actor also gets a task of its own.
 
-    python tutorials/05_ray.py                   # starts two nodes on this machine, on loopback
-    python tutorials/05_ray.py --address auto    # on a node of your cluster; every node needs torchrl_ext
+    python tutorials/06_ray.py                   # starts two nodes on this machine, on loopback
+    python tutorials/06_ray.py --address auto    # on a node of your cluster; every node needs torchrl_ext
 """
 
 import argparse
