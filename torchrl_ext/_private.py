@@ -378,6 +378,19 @@ def is_compiled(value: Any) -> bool:
     )
 
 
+def has_sample_unit(buffer: ReplayBuffer) -> bool:
+    return buffer._sample_unit is not None
+
+
+def pins_memory(buffer: ReplayBuffer) -> bool:
+    return bool(buffer._pin_memory)
+
+
+def transform_of(buffer: ReplayBuffer) -> Transform | None:
+    """The buffer's transform, unless it is empty. `len(buffer.transform)` takes 2 µs."""
+    return buffer._transform if buffer._transform._modules["transforms"]._modules else None
+
+
 def call_with_weights(module: torch.nn.Module, weights: TensorDictBase, call: Callable[[], Any]) -> Any:
     """`call()` inside `weights.to_module(module)`, without the cost of building a tensordict to swap back."""
     slots: list[tuple[dict[str, Any], str, Any, Any]] = []
