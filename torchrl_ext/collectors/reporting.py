@@ -67,6 +67,7 @@ class Reporting:
         return {
             **stats,
             **({"total_frames": self.total_frames} if self.total_frames < math.inf else {}),
+            "restarts": stats["restarts"] + (self._pool.inference.spec.restarts if self._pool.inference else 0),
             "completed": stats["frames"] >= self.total_frames,
             "batches": self._batches,
             "requested_frames_per_batch": self.requested_frames_per_batch,

@@ -121,11 +121,16 @@ class _Channel(ParentChannel):
         return self._handle.requests.popleft()
 
 
-def _generators() -> tuple[Any, Any, torch.Tensor]:
-    return random.getstate(), np.random.get_state(), torch.get_rng_state()
+def _generators() -> tuple[Any, Any, torch.Tensor, list[torch.Tensor]]:
+    gpus = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
+    return random.getstate(), np.random.get_state(), torch.get_rng_state(), gpus
 
 
-def _set_generators(state: tuple[Any, Any, torch.Tensor]) -> None:
+def _set_generators(state: tuple[Any, Any, torch.Tensor, list[torch.Tensor]]) -> None:
     random.setstate(state[0])
     np.random.set_state(state[1])
     torch.set_rng_state(state[2])
+    if state[3]:
+        torch.cuda.set_rng_state_all(state[3])
+    elif torch.cuda.is_initialized():  # since this state was taken
+        torch.cuda.manual_seed_all(torch.initial_seed())

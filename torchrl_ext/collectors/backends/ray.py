@@ -13,7 +13,6 @@ from itertools import count
 from time import monotonic, monotonic_ns
 from typing import Any
 
-import cloudpickle
 import ray
 from ray.util.client import ray as ray_client
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
@@ -23,6 +22,7 @@ from torchrl_ext.collectors.backends.ray_actor import Actor, Report
 from torchrl_ext.collectors.protocol.channel import Backend, WorkerHandle
 from torchrl_ext.collectors.protocol.control import Phase
 from torchrl_ext.collectors.protocol.messages import Failure, WorkerSpec
+from torchrl_ext.collectors.protocol.pickling import dumps_for
 from torchrl_ext.collectors.protocol.weights import Weights
 
 _SETTLE_S = 0.1  # the longest that a preempted batch waits for the steps still on their way
@@ -124,7 +124,7 @@ class RayHandle(WorkerHandle):
         self._reported = self._pinged_at = monotonic_ns()
         self._offset: int | None = None  # from the actor's clock to this one
         options = {**_placement(), **backend.options[spec.worker], **_OUR_OPTIONS}
-        self.actor = backend.actor_class.options(**options).remote(cloudpickle.dumps(spec))
+        self.actor = backend.actor_class.options(**options).remote(dumps_for(spec, spec.arrival_device()))
         self.reports = self.actor.reports.remote(self._tick)
 
     @property

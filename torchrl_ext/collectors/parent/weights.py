@@ -225,11 +225,13 @@ class Publisher:
     def load_state_dict(self, states: Sequence[Mapping[str, Any]]) -> None:
         for worker, state in enumerate(states):
             self._checked([worker], {**state["policy"], **state["weights"]})
-        for worker, (holding, state) in enumerate(zip(self.holdings, states)):
+        for holding, state in zip(self.holdings, states):
             holding.version, holding.pinned = state["version"], state["pinned"] or self.delegated
             if holding.source:
                 _copy_into(holding.source.module, state["policy"])
-            self._put([worker], state["weights"], 0)
+        equal = {id(holding): id(state["weights"]) for holding, state in zip(self.holdings, states)}
+        for workers in self._groups(range(len(states)), lambda holding: (holding.source, equal[id(holding)])):
+            self._put(workers, states[workers[0]]["weights"], 0)
 
 
 def _exploration_buffers(pool: WorkerPool, source: Source | None) -> frozenset[str]:

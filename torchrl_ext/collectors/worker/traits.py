@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from torch.nn import Module
 from torch.nn.parameter import is_lazy
 from torchrl import modules
 from torchrl.envs import EndOfLifeTransform
@@ -16,7 +17,11 @@ _EXPLORING = (modules.EGreedyModule, modules.AdditiveGaussianModule, modules.Orn
 
 def traits_of(handler: RequestHandler) -> Traits:
     lives = [own for own in transforms(handler.envs[0]) if isinstance(own, EndOfLifeTransform)]
-    policy = handler.own.module
+    end_flags = frozenset(("next", *as_key(own.eol_key)) for own in lives)
+    return Traits(end_flags, *handler.policy.inspect(_of_buffers, handler.step.size))
+
+
+def _of_buffers(policy: Module, envs: int) -> tuple[frozenset[str], dict[str, bytes]]:
     exploration = frozenset(
         name
         for prefix, module in policy.named_modules(remove_duplicate=False)
@@ -26,6 +31,6 @@ def traits_of(handler: RequestHandler) -> Traits:
     small_buffers = {
         name: to_numpy(buffer).tobytes()
         for name, buffer in policy.named_buffers(remove_duplicate=False)
-        if not is_lazy(buffer) and not buffer.is_meta and (name in exploration or buffer.numel() <= handler.step.size)
+        if not is_lazy(buffer) and not buffer.is_meta and (name in exploration or buffer.numel() <= envs)
     }
-    return Traits(frozenset(("next", *as_key(own.eol_key)) for own in lives), exploration, small_buffers)
+    return exploration, small_buffers
