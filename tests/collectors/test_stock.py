@@ -4,6 +4,7 @@ from collections import UserList
 from functools import partial
 
 import gymnasium as gym
+import hydra.utils
 import numpy as np
 import pytest
 import torch
@@ -12,6 +13,8 @@ from tensordict.nn import TensorDictModule
 from torchrl.data import LazyTensorStorage, TensorDictReplayBuffer
 from torchrl.envs import Compose, GymWrapper, InitTracker, MultiStepTransform, RewardSum, TransformedEnv
 from torchrl.record import CSVLogger
+from torchrl.trainers.algorithms.configs.collectors import CollectorConfig, MultiSyncCollectorConfig
+from torchrl.trainers.algorithms.configs.envs_libs import GymEnvConfig
 
 from tests.collectors import world
 from tests.collectors.world import CUT, MASK, Count, counts, policy, take, until
@@ -207,14 +210,10 @@ class Pushed(gym.Wrapper):
 
 @pytest.mark.parametrize("cls", CLASSES)
 def test_as_the_target_of_torchrls_hydra_configs(cls):
-    hydra = pytest.importorskip("hydra.utils")
-    from torchrl.trainers.algorithms.configs.collectors import CollectorConfig, MultiSyncCollectorConfig
-    from torchrl.trainers.algorithms.configs.envs_libs import GymEnvConfig
-
     env, keywords = GymEnvConfig(env_name="CartPole-v1"), {"frames_per_batch": 8, "total_frames": 16}
     keywords.update(_target_=f"torchrl_ext.{cls.__name__}", create_env_kwargs={"categorical_action_encoding": True})
     config = CollectorConfig(env, **keywords) if cls is Collector else MultiSyncCollectorConfig([env] * 2, **keywords)
-    with hydra.instantiate(config) as collector:
+    with hydra.utils.instantiate(config) as collector:
         assert [batch["action"].shape for batch in collector] == [(8,) if cls is Collector else (2, 4)] * 2
 
 
