@@ -14,7 +14,7 @@ from tensordict.nn import TensorDictModule, TensorDictSequential
 from torch import nn
 from torchrl.data import Bounded, Categorical, NonTensor
 from torchrl.envs import ExplorationType, GymWrapper
-from torchrl.modules import Actor, AdditiveGaussianModule, EGreedyModule, QValueModule, RandomPolicy
+from torchrl.modules import Actor, AdditiveGaussianModule, EGreedyModule, NoisyLinear, QValueModule, RandomPolicy
 
 from tests.collectors import world
 from tests.collectors.world import MASK, Count, assert_nothing_lost, counts, marker, streams, take, until
@@ -122,6 +122,36 @@ def test_map_fn_reaches_each_workers_policy_once():
         assert explores(batch) == [False, True, False] and batch["rows"].max() > 1
         with pytest.raises(AttributeError, match="nothing"):
             collector.getattr_policy("nothing")
+
+
+def test_a_checkpoint_restores_each_workers_epsilon():
+    factories = [partial(exploring, 1.0), partial(exploring, 0.5)]
+    with Batched(counts(2), exploring(0.3), policy_factory=factories, frames_per_batch=2 * 24) as collector:
+        collector.map_fn("policy.module[3].eps.fill_", [(0.0,), (1.0,)])
+        state = collector.state_dict()
+        collector.map_fn("policy.module[3].eps.fill_", [(0.5,)] * 2)
+        collector.load_state_dict(state)
+        assert explores(collector.next()) == [False, True]
+        assert collector.get_distant_attr("policy.module[3].eps") == [0, 1]
+
+
+def test_a_call_that_draws_noise_draws_it_for_each_worker():
+    values = TensorDictModule(NoisyLinear(4, 3), ["observation"], ["action_value"])
+    policy = TensorDictSequential(values, QValueModule(action_space="categorical"))
+    with Batched(counts(3), policy, frames_per_batch=3 * 4) as collector:
+        collector.map_fn("policy.module[0].module.reset_noise", [()] * 3)
+        collector.next()
+        noise = collector.get_distant_attr("policy.module[0].module.bias_epsilon")
+    assert len(torch.stack(noise).unique(dim=0)) == 3
+
+
+def test_a_batch_norm_that_begins_to_train_mixes_no_workers():
+    norm = TensorDictModule(nn.BatchNorm1d(4), ["observation"], ["normed"])
+    policy = TensorDictSequential(probe(), norm, world.policy()).eval()
+    with Batched(counts(3), policy, frames_per_batch=3 * 2 * 12, envs_per_worker=2) as collector:
+        collector.next()
+        policy.train()
+        assert (collector.next()["rows"] == 2).all()
 
 
 class Summing(nn.Module):

@@ -13,7 +13,7 @@ from tensordict.nn import TensorDictModule, TensorDictSequential
 
 from tests.collectors import world
 from tests.collectors.parents import script
-from tests.collectors.test_inference import Batched, marks, probe
+from tests.collectors.test_inference import Batched, explores, exploring, marks, probe
 from tests.collectors.world import MASK, assert_nothing_lost, counts, marker, streams, take
 from torchrl_ext import WorkerError
 
@@ -71,6 +71,18 @@ def test_a_restarted_worker_is_served_with_its_weights():
             collector.next()
         batch = next(batch for batch in collector if batch[MASK].all())
         assert marks(batch) == [[4], [3]] and collector.stats()["restarts"] == 1
+
+
+@pytest.mark.parametrize("name", ["worker 0", "the inference process"])
+def test_a_restart_keeps_the_epsilons_that_map_fn_set(name):
+    with Batched(counts(2), exploring(0.5), frames_per_batch=2 * 24, on_failure="restart") as collector:
+        collector.update_policy_weights_(exploring(0.75))
+        collector.map_fn("policy.module[3].eps.add_", [(-0.75,), (0.25,)])
+        next(own for own in multiprocessing.active_children() if own.name == name).kill()
+        batch = next(batch for batch in collector if collector.stats()["restarts"] and batch[MASK].all())
+        assert explores(batch) == [False, True] and collector.get_distant_attr("policy.module[3].eps") == [0, 1]
+        collector.update_policy_weights_(exploring(0.25))
+        assert collector.get_distant_attr("policy.module[3].eps") == [0.25] * 2
 
 
 def picky(observation):

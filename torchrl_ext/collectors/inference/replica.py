@@ -45,8 +45,9 @@ class Origin:
     sharing: Sharing = Sharing.WHOLE
     reason: str = ""  # why not more
     remembers: bool = False  # it keeps tensors from call to call, so each worker needs a replica
-    calls: int = 0
+    calls: int = 0  # since it was last in a new mode
     proven: set[Sharing] = field(default_factory=set)  # the ways in which a shared call has worked
+    modes: set[tuple[bool, ...]] = field(default_factory=set)  # the `training` flags that its modules have had
 
 
 class Replica:
@@ -56,6 +57,8 @@ class Replica:
         self.engines: dict[Hashable, Policy] = {}  # for each kind of step and number of rows
         self.family: Family | None = None
         self.called = False  # by `map_fn`, whose effect a factory would not repeat
+        self.set_by_calls: set[str] = set()  # the weights that `map_fn` has changed since an update last did
+        self.refresh()
 
     @classmethod
     def of(cls, source: PolicySource) -> Replica:
@@ -79,8 +82,10 @@ class Replica:
             return partial(self._rebuilt, buffers, error)
 
         def thaw() -> Replica:
-            other = loads(data, kept.__getitem__)
-            return Replica(other, self.origin, self.changes and self.changes.copy_for(other))
+            copied = loads(data, kept.__getitem__)
+            other = Replica(copied, self.origin, self.changes and self.changes.copy_for(copied))
+            other.set_by_calls = set(self.set_by_calls)
+            return other
 
         return thaw
 
@@ -98,11 +103,32 @@ class Replica:
     def weights(self) -> Weights:
         return named_tensors(self.own.module)
 
-    def load(self, weights: Weights, uploaded: dict[Hashable, torch.Tensor] | None) -> None:
-        """With `uploaded`, other replicas may share large parameters on a GPU, so those get new memory."""
+    def call(self, apply: Callable[[Replica, bytes], Any], pickled: bytes) -> Any:
+        """Make a call that may change the policy."""
+        if self.changes:
+            self.changes.note_state()
+        before = {
+            name: own.clone()
+            for name, own in self.weights.items()
+            if not is_lazy(own) and own.layout is torch.strided and not _is_large(own)
+        }
+        result = apply(self, pickled)
+        now = self.weights
+        self.set_by_calls |= {name for name, own in before.items() if not _equal(own, now.get(name))}
+        if self.changes:
+            self.changes.accept()
+        self.refresh()
+        return result
+
+    def load(self, weights: Weights, uploaded: dict[Hashable, torch.Tensor] | None, again: bool) -> None:
+        """With `uploaded`, other replicas may share large parameters on a GPU, so those get new memory.
+
+        Weights that come `again`, after a restart, do not undo what calls have done since they first came.
+        """
         if self.changes and CHANGES in weights:
             self.changes.apply(weights[CHANGES])
-        rest = dict(weights)
+        rest = {name: own for name, own in weights.items() if not (again and name in self.set_by_calls)}
+        self.set_by_calls -= rest.keys()
         for name, tensor in self.weights.items():
             if uploaded is not None and name in rest and _is_large(tensor) and not tensor.is_cpu:
                 new = rest.pop(name)
@@ -112,6 +138,10 @@ class Replica:
         self.refresh()
 
     def refresh(self) -> None:
+        modes = tuple(own.training for own in self.own.module.modules())
+        if modes not in self.origin.modes:  # it may remember now, as a batch norm does after `train()`
+            self.origin.modes.add(modes)
+            self.origin.calls = 0
         for engine in self.engines.values():
             engine.refresh()
 

@@ -2,12 +2,18 @@
 
 from __future__ import annotations
 
+import os
+import pickle
+import random
 import time
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass
 from hashlib import sha256
 from typing import Any, TypeVar
+
+import numpy as np
+import torch
 
 from torchrl_ext.collectors.inference.replica import Replica, Sharing, first_alike
 from torchrl_ext.collectors.protocol.control import ControlBlock, Offer
@@ -26,6 +32,7 @@ class Seat:
     history: bytes = b""  # a digest of the calls that have changed it
     control: ControlBlock | None = None
     offer: Offer | None = None  # the weights that it has, while its worker's control block holds them
+    loaded: Offer | None = None  # its latest weights, also after a restart
 
     def has_news(self) -> bool:
         return self.control is not None and self.control.offered != self.offer and self.control.offered.region >= 0
@@ -36,6 +43,11 @@ def grouped(items: Iterable[_T], key: Callable[[_T], Hashable]) -> list[list[_T]
     for item in items:
         groups[key(item)].append(item)
     return list(groups.values())
+
+
+def _generator_states() -> Any:
+    states = [torch.get_rng_state(), *(torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else ())]
+    return [own.numpy().tobytes() for own in states], pickle.dumps(np.random.get_state()), random.getstate()
 
 
 class Seats:
@@ -82,35 +94,44 @@ class Seats:
             if seat.control and seat.control.closing:
                 self.attend(seat, None)
                 claims.pop(seat, None)
-        current = {(seat.replica, seat.offer.region) for seat in seats if seat.offer and seat not in claims}
-        for seat, offer in claims.items():
-            seat.offer = offer
-        self.regroup()
-        uploaded: dict[Hashable, Any] | None = {} if len(self.replicas()) > 1 else None
-        for replica, region in {(seat.replica, offer.region) for seat, offer in claims.items()} - current:
-            replica.load(self._store.read(region), uploaded)
+        self.load(claims)
         for seat in claims:
             assert seat.control
             seat.control.use_claimed_weights()
+
+    def load(self, claims: Mapping[Seat, Offer]) -> None:
+        seats = self.by_serial.values()
+        current = {(seat.replica, seat.offer.region) for seat in seats if seat.offer and seat not in claims}
+        updated = [seat for seat, offer in claims.items() if offer != seat.loaded]
+        for seat, offer in claims.items():
+            seat.offer = seat.loaded = offer
+        self.regroup()
+        uploaded: dict[Hashable, Any] | None = {} if len(self.replicas()) > 1 else None
+        for replica, region in {(seat.replica, offer.region) for seat, offer in claims.items()} - current:
+            replica.load(self._store.read(region), uploaded, again=all(own.replica is not replica for own in updated))
 
     def change(self, seats: list[Seat], calls: list[bytes], apply: Callable[[Replica, bytes], Any]) -> list[Any]:
         """Apply a pickled call to each seat's policy, once for those that share both. Returns each seat's result."""
         for seat, call in zip(seats, calls):
             seat.history = sha256(seat.history + call).digest()
         self.regroup(apart=seats)
-        results = {}
-        for seat, call in zip(seats, calls):
-            if (replica := seat.replica) not in results:
-                if replica.changes:
-                    replica.changes.note_state()
-                replica.called = True
-                results[replica] = apply(replica, call)
-                if replica.changes:
-                    replica.changes.accept()
-                replica.refresh()
-        found = [results[seat.replica] for seat in seats]
+        found = {}
+        for first, *others in grouped(seats, lambda seat: seat.replica):
+            replica, call, generators = first.replica, calls[seats.index(first)], _generator_states()
+            unused = replica.freeze() if others else None
+            try:
+                found.update(dict.fromkeys([first, *others], replica.call(apply, call)))
+                if _generator_states() != generators:  # as `reset_noise` does: each worker gets a draw of its own
+                    for seat in [first, *others]:
+                        seat.history = os.urandom(16)
+                        if unused and seat is not first:
+                            seat.replica = unused()
+                            found[seat] = seat.replica.call(apply, call)
+            finally:
+                for seat in [first, *others]:
+                    seat.replica.called = True
         self.regroup()
-        return found
+        return [found[seat] for seat in seats]
 
     def regroup(self, apart: Iterable[Seat] = ()) -> None:
         """Copy replicas whose seats have come to differ, and drop those that have become the same as an older one."""

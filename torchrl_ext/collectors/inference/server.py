@@ -25,9 +25,9 @@ from torchrl_ext.collectors.inference.link import Form, Link
 from torchrl_ext.collectors.inference.noise import NoiseByWorker
 from torchrl_ext.collectors.inference.replica import Replica
 from torchrl_ext.collectors.inference.seats import Seat, Seats
-from torchrl_ext.collectors.policies.base import seed_generators
+from torchrl_ext.collectors.policies.base import load_into, seed_generators
 from torchrl_ext.collectors.protocol.channel import ParentChannel
-from torchrl_ext.collectors.protocol.control import ControlBlock, Phase
+from torchrl_ext.collectors.protocol.control import ControlBlock, Offer, Phase
 from torchrl_ext.collectors.protocol.messages import Failure, Reply, Request, WorkerSpec, describe
 from torchrl_ext.collectors.protocol.options import apply_options
 from torchrl_ext.collectors.step import Step
@@ -60,6 +60,8 @@ class InferenceServer:
             self._poll.register(fd, select.POLLIN)
         for request in spec.history:
             getattr(self, request.method)(*request.args)
+        for seat in self._seats.by_serial.values():
+            self._seats.attend(seat, None)
 
     def run(self) -> None:
         control = self._control
@@ -154,7 +156,11 @@ class InferenceServer:
             answer = describe(error, Phase.CALL, fatal=False)
         self._channel.send(answer)
 
-    # The parent's request.
+    # The parent's requests.
+
+    def resume(self, offers: dict[int, Offer]) -> None:
+        """After a restart, the weights come before the calls that are repeated."""
+        self._seats.load({self._seats.by_serial[serial]: own for serial, own in offers.items() if own.region >= 0})
 
     def lookup(self, path: str, calls: dict[int, bytes | None]) -> list[Any]:
         """Read or call "policy.…" for the workers with these serials. Each call is pickled on its own."""
@@ -170,6 +176,13 @@ class InferenceServer:
         if None in calls.values():
             return [fetched(find(seat.replica)) for seat in seats]
         return self._seats.change(seats, [own or b"" for own in calls.values()], call)
+
+    def load_weights(self, weights: dict[int, bytes]) -> list[None]:
+        """Pickled weights that are each worker's own, and in no snapshot."""
+        seats = [self._seats.by_serial[serial] for serial in weights]
+        return self._seats.change(
+            seats, list(weights.values()), lambda replica, own: load_into(replica.own.module, pickle.loads(own))
+        )
 
     # A worker's requests.
 

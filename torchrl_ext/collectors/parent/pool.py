@@ -113,7 +113,7 @@ class WorkerPool:
 
     def ask(self, requests: Mapping[Place, Request], remember: Hashable = None) -> dict[Place, Any]:
         """The workers' answers. A restarted worker gets the latest request of each name to `remember` again."""
-        if self.inference and requests and all(map(_is_for_policy, requests.values())):
+        if self.inference and requests and all(map(_is_for_inference, requests.values())):
             return self._ask_inference(requests, remember)
         return self._ask(requests, remember)
 
@@ -122,11 +122,13 @@ class WorkerPool:
         assert self.inference and self.inference.spec.served
         calls, sources = {}, self.inference.spec.served
         for place, request in requests.items():
-            (path, call), serial = request.args, self._handle(place).spec.serial
+            path, call = request.args if request.method == "lookup" else (None, request.args[0])
+            serial = self._handle(place).spec.serial
             calls[serial] = call and dumps_for(
                 call, sources[serial].device or (CPU if sources[serial].packed else None)
             )
-        found = self._ask({_INFERENCE: Request("lookup", (path, calls))}, remember)[_INFERENCE]
+        joint = Request(request.method, (path, calls) if path else (calls,))
+        found = self._ask({_INFERENCE: joint}, remember)[_INFERENCE]
         return {place: [value] for place, value in zip(requests, found)}
 
     def _ask(self, requests: Mapping[Place, Request], remember: Hashable) -> dict[Place, Any]:
@@ -187,7 +189,10 @@ class WorkerPool:
             raise _error(spec, failure, f" (restarted {MAX_RESTARTS} times without progress)") from old.cause
         logger.warning("restarting %s", _error(spec, failure))
         history = list(self._history.get(spec.serial, {}).values())
-        if self.seed is not None and not spec.served:
+        if spec.served:
+            with self.lock:
+                history.insert(0, Request("resume", ({own.spec.serial: own.control.offered for own in self.handles},)))
+        elif self.seed is not None:
             seed = np.random.SeedSequence([self.seed, spec.serial, spec.restarts + 1]).generate_state(1)
             history.append(Request("seed", (int(seed[0]), False)))
         self.backend.stop([old], 1.0 if failure.traceback else 0)
@@ -225,6 +230,10 @@ def _inference_spec(specs: Sequence[WorkerSpec]) -> WorkerSpec:
 
 def _is_for_policy(request: Request) -> bool:
     return request.method == "lookup" and request.args[0].startswith("policy")
+
+
+def _is_for_inference(request: Request) -> bool:
+    return request.method == "load_weights" or _is_for_policy(request)
 
 
 def _pickled(request: Request, spec: WorkerSpec) -> bytes:
