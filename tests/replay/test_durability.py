@@ -57,7 +57,6 @@ def dies_at(line, action):
         "reweigh",
         "_set_weights",
         "repair",
-        "_restore",
     }
     previous = sys.gettrace()
     sys.settrace(lambda frame, *_: trace if frame.f_code.co_name in changing else None)

@@ -15,6 +15,7 @@ from tests.replay.processes import run
 from tests.replay.streams import check, episode, faults, names, stream
 from tests.replay.test_durability import OPTIONS, filled
 from torchrl_ext import SequenceReplayBuffer
+from torchrl_ext.replay import copies
 
 pytestmark = pytest.mark.filterwarnings("ignore::ResourceWarning")  # an interrupted `open` is closed by its refcount
 
@@ -141,7 +142,7 @@ def test_a_signal_handler_can_copy_the_replay_in_the_middle_of_a_write():
 
     def handler():
         held = is_locked(replay)
-        assert replay.storage._export(lambda *_: is_locked(replay)) and is_locked(replay) >= held
+        assert copies.export(replay.storage, lambda *_: is_locked(replay)) and is_locked(replay) >= held
         saved.append((len(replay), replay.state_dict()))
         try:
             with replay.pausing():

@@ -1,43 +1,37 @@
-"""`SequenceStorage`: a handle on the log, its locking, and real copies of it."""
+"""`SequenceStorage`: a handle on the log, which maps, verifies and grows its files under the lock."""
 
 from __future__ import annotations
 
 import json
 import math
 import os
-import shutil
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NoReturn
 
 import numpy as np
 import torch
 from tensordict import TensorDictBase
 from torchrl.data.replay_buffers import Storage
 
-from torchrl_ext._os import explaining_limits, fence
+from torchrl_ext._os import explaining_limits
 from torchrl_ext._private import skip_collation
 from torchrl_ext.batch import Key
+from torchrl_ext.replay import copies
 from torchrl_ext.replay.indexing import read_steps
 from torchrl_ext.replay.ingest import Steps, check_schema, twins
 from torchrl_ext.replay.joins import Runs, Source
 from torchrl_ext.replay.settings import Window, storage_settings
-from torchrl_ext.replay.store import format_1, recovery, writers
+from torchrl_ext.replay.store import recovery, writers
 from torchrl_ext.replay.store.directory import COUNTERS, FORMAT_VERSION, Directory, locked, locked_to_read, replacing
-from torchrl_ext.replay.store.layout import files_for, map_arrays, plan_layout, pool_of, schema_of
+from torchrl_ext.replay.store.layout import files_for, map_arrays, plan_layout
 from torchrl_ext.replay.store.log import PreparedWrite, StepLog
 from torchrl_ext.replay.store.pools import NeedsRoom
 from torchrl_ext.replay.store.priorities import MOST_WEIGHT
 from torchrl_ext.replay.transfer import Prefetcher, Spare, checked_device, hand_over, transfer_to
 from torchrl_ext.replay.transitions import check_keys
-
-_COPIED_COUNTERS = ("head", "tail", "holes", "count_from", "filled_from", "sampled", "top_weight")
-_LOADING = 2**62  # for `dirty`: no step beyond the copy's head counts
-_UPGRADED = "upgraded"  # a directory of files in format 2 that are to take the place of those in format 1
-
-Result = TypeVar("Result")
 
 
 @dataclass
@@ -115,33 +109,18 @@ class SequenceStorage(Storage):
         """The first handle of a run checks the files, which may have been copied, damaged or left by a power loss."""
         directory = self.directory
         if directory.reload()["format_version"] < FORMAT_VERSION:
-            self._upgrade()
+            copies.upgrade(self)
         if (log := self.mapped_log()) and not directory.is_verified():
-            self._note_dropped(recovery.verify(log, log.counters.head, log.counters.holes, self.path))
+            self.note_dropped(recovery.verify(log, log.counters.head, log.counters.holes, self.path))
         if not directory.is_verified():
             directory.counters.audience = 0  # this run's writers wait for its own learner
             writers.forget_ended(directory)
         directory.enter_verified()
         return self
 
-    def _note_dropped(self, steps: int) -> None:
+    def note_dropped(self, steps: int) -> None:
         if steps:
             self.directory.record(dropped=self.directory.manifest.get("dropped", 0) + steps)
-
-    def _upgrade(self) -> None:
-        """Rewrite the files in format 2. If that is cut short, the next handle takes it up."""
-        if self.directory.has_users():
-            raise RuntimeError(f"An older release of torchrl_ext is using {self.path}: end that program first")
-        for scratch in self.path.glob(f".{_UPGRADED}-*"):
-            shutil.rmtree(scratch)
-        if not (self.path / _UPGRADED).exists():
-            self.dumps(self.path / _UPGRADED)
-        layout = SequenceStorage.unverified(self.path / _UPGRADED).directory.manifest.get("layout")
-        for name in layout["files"] if layout else ():
-            if (file := self.path / _UPGRADED / name).exists():
-                file.replace(self.path / name)
-        self.directory.record(format_version=FORMAT_VERSION, **({"layout": layout} if layout else {}))
-        shutil.rmtree(self.path / _UPGRADED)
 
     def __getstate__(self) -> dict[str, Any]:
         return {"directory": self.directory, "share_frames": self.share_frames, "device": self.device}
@@ -189,21 +168,21 @@ class SequenceStorage(Storage):
     def mapped_log(self) -> StepLog | None:
         directory, counters = self.directory, self.directory.counters
         if self._generation != (generation := counters.generation):
-            if layout := self._checked_layout():
+            if layout := self.checked_layout():
                 arrays = map_arrays(layout, directory.map)
                 self._log = StepLog(layout, arrays, counters, Window(**directory.manifest["window"]))
             self._generation = generation
         return self._log
 
-    def _checked_layout(self) -> dict[str, Any] | None:
+    def checked_layout(self) -> dict[str, Any] | None:
         layout, counters = self.directory.reload().get("layout"), self.directory.counters
         held, weighed = counters.head - counters.tail, 1 <= counters.top_weight <= MOST_WEIGHT
-        in_range = 0 <= counters.tail < _LOADING and held <= (self.max_size if layout else 0)
+        in_range = 0 <= counters.tail < 2**61 and held <= (self.max_size if layout else 0)
         if not (in_range and weighed and math.isfinite(counters.sampled) and counters.audience in (0, 1, 2)):
             raise ValueError(f"{self.path / COUNTERS} is damaged: it does not match the manifest")
         return layout
 
-    def _change_files(self, sizes: dict[str, int], **entries: Any) -> StepLog:
+    def change_files(self, sizes: dict[str, int], **entries: Any) -> StepLog:
         """Lengthen files and add to the manifest. Every handle then maps them again."""
         self.directory.counters.generation += 1
         self.directory.reserve(sizes)
@@ -213,11 +192,11 @@ class SequenceStorage(Storage):
         assert log is not None
         return log
 
-    def _format(self, layout: dict[str, Any]) -> StepLog:
+    def format(self, layout: dict[str, Any]) -> StepLog:
         for file in self.path.glob("*.bin"):  # left by an attempt that was cut short
             if file.name != COUNTERS:
                 file.unlink()
-        return self._change_files(layout["files"], layout=layout)
+        return self.change_files(layout["files"], layout=layout)
 
     def attach(self, buffer: Any) -> None:
         """Called by a buffer under construction. `SequenceWriter` completes the job once it has a sampler."""
@@ -253,7 +232,7 @@ class SequenceStorage(Storage):
             check_keys(steps.schema, window)
         states = [tuple(key) for key in manifest["storage"]["state_keys"]]
         Runs(steps, twins(steps.schema, states), Source(), window)  # a batch that is refused must not fix the keys
-        return self._format(plan_layout(steps, manifest["storage"], window))
+        return self.format(plan_layout(steps, manifest["storage"], window))
 
     @locked
     def _append(self, chunk: PreparedWrite, source: Source) -> int:
@@ -265,7 +244,7 @@ class SequenceStorage(Storage):
                 return log.counters.head
             except NeedsRoom as need:
                 sizes = files_for(log.layout, need.pool, need.rows)
-            log = self._change_files(sizes)
+            log = self.change_files(sizes)
 
     def get(self, index: Any) -> TensorDictBase:
         # A stock buffer asks in two calls, between which a window could be evicted; so the sampler gathers the
@@ -322,95 +301,27 @@ class SequenceStorage(Storage):
     def restart_write_count(self) -> None:
         self.directory.counters.count_from = self.directory.counters.head
 
-    @locked_to_read
-    def _export(self, copy: Callable[[dict[str, Any], dict[str, np.ndarray]], Result]) -> Result:
-        """Call `copy` with a description of the replay and views of what it has written. `_restore` repairs them."""
-        directory = self.directory
-        layout, arrays = self._checked_layout(), {}
-        header = {name: directory.manifest.get(name) for name in ("format_version", "storage", "window")}
-        header["counters"] = {name: getattr(directory.counters, name) for name in _COPIED_COUNTERS}
-        if layout and header["format_version"] == 1:
-            arrays = format_1.read_arrays(directory)
-        elif log := layout and self.mapped_log():
-            arrays = log.written()
-        return copy({**header, "layout": layout}, arrays)
-
-    @locked
-    def _restore(self, header: dict[str, Any], arrays: Mapping[str, np.ndarray], name: Any = "The copy") -> None:
-        log, manifest, counters = self.sound_log(), self.directory.reload(), self.directory.counters
-        version, layout, saved = header["format_version"], header["layout"], header["counters"]
-        if version > FORMAT_VERSION:
-            raise ValueError(f"The copy has format version {version}: upgrade torchrl_ext")
-        ours, theirs = (window and Window(**window) for window in (manifest.get("window"), header["window"]))
-        if header["storage"] != manifest["storage"]:
-            raise ValueError(f"The copy has storage {header['storage']}, this replay {manifest['storage']}")
-        if ours != theirs and not (ours and theirs and ours.accepts(theirs)):
-            raise ValueError(f"The copy has window {theirs}, this replay {ours}")
-        if layout is not None:
-            if version == 1:
-                layout, arrays = format_1.upgrade(header, arrays)
-            log = self._room_for(log, layout, arrays, {} if ours == theirs else {"window": header["window"]})
-        # Ids are never reused: move the copy's by whole turns of the ring, past all given out here.
-        shift = max(-((saved["tail"] - counters.head) // self.max_size), 0) * self.max_size
-        counters.dirty = _LOADING
-        counters.tail = saved["tail"] + shift
-        fence()  # as in `StepLog._evict`
-        counters.sampled, counters.top_weight = saved["sampled"], saved["top_weight"]
-        counters.count_from, counters.filled_from = saved["count_from"] + shift, saved["filled_from"] + shift
-        if log is not None and layout is not None:
-            log.ids[:] = -1
-            for key, array in arrays.items():
-                log.arrays[key][: len(array)] = array
-            moved = log.ids >= 0
-            log.ids[moved] += shift
-            log.checksums[moved] += shift
-            head, holes = saved["head"] + shift, saved.get("holes", 0)
-            self._note_dropped(recovery.verify(log, head, holes, name, seal=version == 1))
-        counters.head = max(saved["head"] + shift, counters.tail)
-        self.sound_log()
-        writers.forget_ended(self.directory)
-
-    def _room_for(
-        self, log: StepLog | None, layout: dict[str, Any], arrays: Mapping[str, np.ndarray], entries: dict[str, Any]
-    ) -> StepLog:
-        """The log, if a copy of this layout fits it, with pools that are large enough."""
-        if {name: array.shape[1:] for name, array in arrays.items()} != {
-            name: tuple(entry["shape"][1:]) for name, entry in layout["arrays"].items()
-        }:
-            raise ValueError("The copy is damaged: its arrays do not match its header")
-        if log is None:
-            self._format(layout)
-        elif any(layout[part] != log.layout[part] for part in ("keys", "groups", "stacks")):
-            check_schema(schema_of(layout), log.schema)
-            raise ValueError("The copy lays its keys out differently: load it into a new replay")
-        rows = {
-            pool: len(array) for name, array in arrays.items() if (pool := pool_of(name)) and name != f"{pool}.rows"
-        }
-        return self._change_files(
-            {k: v for pool in rows for k, v in files_for(layout, pool, rows[pool]).items()}, **entries
-        )
-
     def _copy_to(self, path: Path | None) -> SequenceStorage:
         manifest = self.directory.reload()
         entries = {name: manifest[name] for name in ("storage", "window", "buffer") if name in manifest}
         copy = SequenceStorage.__new__(SequenceStorage)
         copy._use(Directory.create(path, **entries), self.share_frames, self.device)._arrive()
-        self._export(copy._restore)
+        copies.export(self, lambda header, arrays: copies.restore(copy, header, arrays, self.path))
         return copy
 
     def state_dict(self) -> dict[str, Any]:
         """A copy in memory of the steps and their priorities."""
 
         def copy(header: dict[str, Any], arrays: dict[str, np.ndarray]) -> dict[str, Any]:
-            copies = {name: torch.from_numpy(array.copy()) for name, array in arrays.items()}
-            return {"header": json.dumps(header), "arrays": copies}
+            tensors = {name: torch.from_numpy(array.copy()) for name, array in arrays.items()}
+            return {"header": json.dumps(header), "arrays": tensors}
 
-        return self._export(copy)
+        return copies.export(self, copy)
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Replace the content, for every handle on this replay."""
         arrays = {name: tensor.numpy(force=True) for name, tensor in state_dict.get("arrays", {}).items()}
-        self._restore(json.loads(state_dict["header"]), arrays)
+        copies.restore(self, json.loads(state_dict["header"]), arrays, "The state dict")
 
     @explaining_limits()
     def dumps(self, path: str | os.PathLike[str]) -> None:
@@ -429,6 +340,6 @@ class SequenceStorage(Storage):
             def load(header: dict[str, Any], arrays: dict[str, np.ndarray]) -> None:
                 if source._log and len(self):  # while there is still something to lose
                     recovery.refuse_if_all_lost(source._log, source.path)
-                self._restore(header, arrays, source.path)
+                copies.restore(self, header, arrays, source.path)
 
-            source._export(load)
+            copies.export(source, load)
