@@ -92,7 +92,7 @@ def _room_for(
     elif any(layout[part] != log.layout[part] for part in ("keys", "groups", "stacks")):
         check_schema(schema_of(layout), log.schema)
         raise ValueError("The copy lays its keys out differently: load it into a new replay")
-    sizes = {}
+    sizes: dict[str, int] = {}
     for name, array in arrays.items():
         if (pool := pool_of(name)) and name != f"{pool}.rows":
             sizes |= files_for(layout, pool, len(array))

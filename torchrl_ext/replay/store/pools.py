@@ -44,6 +44,7 @@ class Pool:
         table = arrays[f"{name}.rows"]
         self.rows = min(len(table) - 1, *map(len, columns))  # they differ if growing was cut short
         self._columns = [column[: self.rows] for column in columns]
+        self._cached_rows = max(2**19 // max(sum(column[:1].nbytes for column in columns), 1), 1)
         # For each row, 1 + its newest user's id, and its hash. One more entry stands for a ref of -1.
         self._users, self.digests = table[: self.rows + 1].T
 
@@ -63,9 +64,11 @@ class Pool:
 
     def write(self, plan: PoolWrite, slots: Slots, ids: np.ndarray) -> None:
         for rows, contents in plan.parts:
-            for column, content in zip(self._columns, contents):
-                column[rows] = content
-            self.digests[rows] = _digest(contents)
+            for start in range(0, len(rows), self._cached_rows):  # hash each block while it is in the cache
+                block = slice(start, start + self._cached_rows)
+                for column, content in zip(self._columns, contents):
+                    column[rows[block]] = content[block]
+                self.digests[rows[block]] = _digest([content[block] for content in contents])
             self._cursor[0] = rows[-1] + 1
         self.refs[slots] = plan.refs
         self._users[plan.refs] = ids[:, None] + 1  # where a row recurs, the last id stands
