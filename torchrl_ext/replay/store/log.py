@@ -181,13 +181,14 @@ class StepLog:
             column[slots] = arrays[key]
         for pool, plan in zip(self.pools, plans):
             pool.write(plan, slots, ids)
-        self.marks[slots] = marks
+        self.arrays["marks"][slots] = marks.view(np.uint8).reshape(n, -1)
         self.checksums[slots] = self.hash_steps(first, n, [pool.digests for pool in self.pools]) + ids
         prev, following = self.prev, self.next
-        prev[slots] = following[slots] = own = ids % size
+        prev[slots] = following[slots] = own = np.arange(slots.start, slots.stop) if isinstance(slots, slice) else slots
         if len(runs.firsts) < n:
-            inner = runs.joined.nonzero()[0]
-            prev[own[inner]], following[own[inner - 1]] = own[inner - 1], own[inner]
+            inner = runs.joined[1:]
+            prev[slots] = np.append(own[0], np.where(inner, own[:-1], own[1:]))
+            following[slots] = np.append(np.where(inner, own[1:], own[:-1]), own[-1])
         for step, before in joints:
             prev[(first + step) % size], following[before % size] = before % size, (first + step) % size
         weights = marks["opens"] * (0.0 if window.cross_episodes else counters.top_weight)
@@ -208,7 +209,7 @@ class StepLog:
         """The new steps' marks; which keep their state; and the steps that go on a sequence, with the id before."""
         stride, crosses = self.window.stride, self.window.cross_episodes
         marks, kept, joints = np.zeros(len(runs.steps), MARK), np.zeros(len(runs.steps), bool), []
-        back, opens = marks["back"], marks["opens"]
+        back, begun, opens, burn_in = marks["back"], marks["begins"], marks["opens"], self.window.burn_in
         back[:], opens[:] = 1, stride == 1
         for start, stop, before, begins, end in zip(runs.firsts, runs.stops, links.before, links.begins, links.ends):
             position, held = 0, before and before.id >= tail
@@ -217,13 +218,14 @@ class StepLog:
                 position = before.position + 1
                 joints.append((start, before.id))
             if begins:
-                marks["begins"][start] = kept[start] = True
+                begun[start] = 1
             end.position = position + stop - start - 1
             if (opening := start + -position % stride) < stop and stride > 1:
                 opens[opening:stop:stride] = 1
-            if self.states:  # a learning part keeps its own too, for the time when its burn-in has been evicted
-                kept[opening:stop:stride] = True
-                kept[start + (-position - self.window.burn_in) % stride : stop : stride] = True
+            if burn_in % stride and (state := start + (-position - burn_in) % stride) < stop:
+                kept[state:stop:stride] = True
+        if self.states:  # a learning part keeps its own too, for the time when its burn-in has been evicted
+            kept |= (opens | begun) > 0
         return marks, kept, joints
 
     def completed_by(self, slots: np.ndarray) -> np.ndarray:
@@ -253,10 +255,9 @@ class StepLog:
             if window.burn_in:
                 self._set_weights(walk(self.next, fronts, window.burn_in).reshape(-1), 0.0)
         elif window.stride > 1 and not self.states and len(heirs := fronts[leaves[fronts] == 0]):
-            owners = prev[heirs]  # what is left of a window stays drawable, with its weight
-            for _ in range(min(window.stride, count) - 1):
-                owners = np.where(leaves[owners], owners, prev[owners])
-            self._set_weights(heirs, leaves[owners])
+            # What is left of a window stays drawable, with its weight.
+            weights = leaves[walk(prev, prev[heirs], min(window.stride, count))]
+            self._set_weights(heirs, weights[np.arange(len(heirs)), (weights > 0).argmax(1)])
         prev[fronts] = fronts
 
     def _weigh_by_errors(self, opened: np.ndarray, continued: np.ndarray) -> None:

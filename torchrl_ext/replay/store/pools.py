@@ -59,7 +59,8 @@ class Pool:
             if len(free) >= count:
                 return free[:count]
             if width >= self.rows:
-                raise NeedsRoom(self.name, self.rows + max(count - len(free), self.rows // 8))
+                spare = self.rows - len(self.refs) if self.rows > len(self.refs) else self.rows  # beyond a row a step
+                raise NeedsRoom(self.name, self.rows + max(count - len(free), spare // 8))
             width *= 4
 
     def write(self, plan: PoolWrite, slots: Slots, ids: np.ndarray) -> None:
@@ -108,7 +109,8 @@ class StatePool(Pool):
         if not len(at):
             return PoolWrite(refs, [])
         refs[at, 0] = rows = self._free_rows(len(at), tail)
-        return PoolWrite(refs, [(rows, [arrays[key][at] for key in self.columns])])
+        chosen = slice(None) if len(at) == len(kept) else at  # saves a copy
+        return PoolWrite(refs, [(rows, [arrays[key][chosen] for key in self.columns])])
 
 
 def split_frames(stacks: np.ndarray, frames: int, axis: int) -> np.ndarray:
