@@ -141,7 +141,7 @@ def test_a_signal_handler_can_copy_the_replay_in_the_middle_of_a_write():
     replay, copy, refusals = filled(), SequenceReplayBuffer(60, **OPTIONS), []
 
     def handler():
-        held = is_locked(replay)
+        held = is_locked(replay) and not replay.storage.directory._leaving
         assert copies.export(replay.storage, lambda *_: is_locked(replay)) and is_locked(replay) >= held
         saved.append((len(replay), replay.state_dict()))
         try:

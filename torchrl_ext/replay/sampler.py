@@ -95,7 +95,7 @@ class SequenceSampler(Sampler):
     def sample(self, storage: SequenceStorage, batch_size: int) -> tuple[torch.Tensor, dict[str, Any]]:
         if not isinstance(storage, SequenceStorage):
             raise TypeError(f"A SequenceSampler needs a SequenceStorage, got {type(storage).__name__}")
-        sample, steps = self.order(storage, batch_size)()
+        sample, steps = self.order(storage, whole("batch_size", batch_size, 1))()
         sample = hand_over(sample).apply(torch.Tensor.contiguous) if self.dense else hand_over(sample)
         storage.local.drawn.append(sample)
         if self.throttle and self.throttle.ratio is not None:
@@ -109,7 +109,7 @@ class SequenceSampler(Sampler):
         Its randomness comes from torch's generator, so that seeding works, and from a ticket of this
         handle's own, so that processes which were seeded alike still draw different windows.
         """
-        batch_size, local = whole("batch_size", batch_size, 1), storage.local
+        local = storage.local
         if local.window is not self.window:
             storage.bind(self.window)
             local.window = self.window

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import cache
 
 import numpy as np
 import torch
 
-from torchrl_ext.batch import END_OF_LIFE, REWARD, Key, is_done, to_torch
+from torchrl_ext.batch import DONE, END_OF_LIFE, REWARD, Key, is_done, to_torch
 from torchrl_ext.replay.ingest import STEPS_TO_NEXT, Schema, rewards_of, with_next_flags
 from torchrl_ext.replay.settings import Window
 from torchrl_ext.replay.store.log import StepLog, is_new, walk
@@ -56,8 +57,9 @@ def gather_transitions(log: StepLog, found: Transitions, transfer: Transfer) -> 
         else:
             arrays[key] = transfer.take(column, slots) if column.strides[0] > NARROW_BYTES else column.take(slots, 0)
     out = {key: transfer.send(array, log.schema[key][0]) for key, array in arrays.items()}
-    for key in with_next_flags(log.columns).keys() - log.columns.keys():
-        out[key] = transfer.send(log.columns[key[1:]][last].astype(bool), None)
+    if DONE not in arrays:
+        for key in with_next_flags(log.columns).keys() - log.columns.keys():
+            out[key] = transfer.send(log.columns[key[1:]][last].astype(bool), None)
     if STEPS_TO_NEXT not in log.schema:  # TorchRL's estimators view it in the reward's shape
         steps = np.empty((len(first), *(log.schema[rewards[0]][1] if rewards else (1,))), np.int64)
         steps.T[:] = counts
@@ -72,11 +74,16 @@ def gather_transitions(log: StepLog, found: Transitions, transfer: Transfer) -> 
     return out
 
 
+@cache
+def _discounts(gamma: float, count: int) -> np.ndarray:
+    return gamma ** np.arange(count)
+
+
 def _discounted(log: StepLog, key: Key, found: Transitions, transfer: Transfer) -> torch.Tensor:
     rewards, dtype = log.columns[key][found.slots], log.schema[key][0]
     if dtype is torch.bfloat16:
         rewards = to_torch(rewards, dtype).float().numpy()
-    discounts = float(log.window.gamma or 0) ** np.arange(log.window.columns)
+    discounts = _discounts(log.window.gamma, log.window.columns)
     total = np.where(found.summed.T, rewards.T, 0).swapaxes(-1, -2).dot(discounts).T  # time is then last
     sent = transfer.send(np.ascontiguousarray(total, rewards.dtype if rewards.dtype.kind == "f" else np.float32), None)
     return sent.to(dtype) if dtype is torch.bfloat16 else sent

@@ -74,7 +74,7 @@ def check_priorities(values: np.ndarray, alpha: float, name: str) -> None:
 
 
 def to_weights(priorities: np.ndarray, alpha: float) -> np.ndarray:
-    return np.maximum(np.maximum(priorities, LEAST_PRIORITY) ** alpha, 1 / MOST_WEIGHT)
+    return np.maximum(priorities**alpha, max(LEAST_PRIORITY**alpha, 1 / MOST_WEIGHT))
 
 
 def mix(errors: np.ndarray, mask: np.ndarray, eta: float) -> np.ndarray:
