@@ -44,6 +44,7 @@ class Pool:
         table = arrays[f"{name}.rows"]
         self.rows = min(len(table) - 1, *map(len, columns))  # they differ if growing was cut short
         self._columns = [column[: self.rows] for column in columns]
+        self._cached_rows = max(2**19 // max(sum(column[:1].nbytes for column in columns), 1), 1)
         # For each row, 1 + its newest user's id, and its hash. One more entry stands for a ref of -1.
         self._users, self.digests = table[: self.rows + 1].T
 
@@ -58,14 +59,17 @@ class Pool:
             if len(free) >= count:
                 return free[:count]
             if width >= self.rows:
-                raise NeedsRoom(self.name, self.rows + max(count - len(free), self.rows // 8))
+                spare = self.rows - len(self.refs) if self.rows > len(self.refs) else self.rows  # beyond a row a step
+                raise NeedsRoom(self.name, self.rows + max(count - len(free), spare // 8))
             width *= 4
 
     def write(self, plan: PoolWrite, slots: Slots, ids: np.ndarray) -> None:
         for rows, contents in plan.parts:
-            for column, content in zip(self._columns, contents):
-                column[rows] = content
-            self.digests[rows] = _digest(contents)
+            for start in range(0, len(rows), self._cached_rows):  # hash each block while it is in the cache
+                block = slice(start, start + self._cached_rows)
+                for column, content in zip(self._columns, contents):
+                    column[rows[block]] = content[block]
+                self.digests[rows[block]] = _digest([content[block] for content in contents])
             self._cursor[0] = rows[-1] + 1
         self.refs[slots] = plan.refs
         self._users[plan.refs] = ids[:, None] + 1  # where a row recurs, the last id stands
@@ -105,7 +109,8 @@ class StatePool(Pool):
         if not len(at):
             return PoolWrite(refs, [])
         refs[at, 0] = rows = self._free_rows(len(at), tail)
-        return PoolWrite(refs, [(rows, [arrays[key][at] for key in self.columns])])
+        chosen = slice(None) if len(at) == len(kept) else at  # saves a copy
+        return PoolWrite(refs, [(rows, [arrays[key][chosen] for key in self.columns])])
 
 
 def split_frames(stacks: np.ndarray, frames: int, axis: int) -> np.ndarray:
