@@ -22,6 +22,7 @@ Arrays = dict[Key, np.ndarray]
 MASK = ("collector", "mask")
 TRAJ_IDS = ("collector", "traj_ids")
 WORKER_ID = ("collector", "worker_id")
+ENV_ROW = ("collector", "env_row")  # tells a worker's envs apart where rows do not
 EPISODE_STEP = ("collector", "episode_step")
 CUT = ("collector", "cut")
 RAISED = ("collector", "raised")  # followed by the key of a flag: True where the package, not the env, set it

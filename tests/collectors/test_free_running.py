@@ -141,10 +141,9 @@ def test_the_throttle_holds_both_sides_and_lets_go():
     replay = SequenceReplayBuffer(5000, length=4, batch_size=8, samples_per_insert=2, min_size=64)
     with MultiSyncCollector(counts(2), policy(), frames_per_batch=16, replay_buffer=replay) as collector:
         collector.start()
-        for _ in range(50):
-            replay.sample(wait=True)
+        learnt = sum(int(replay.sample(wait=True)["collector", "mask"].sum()) for _ in range(50))
         time.sleep(0.1)
-        assert abs(replay.write_count - (64 + 50 * 32 / 2)) <= 80
+        assert abs(replay.write_count - (64 + learnt / 2)) <= 80
         with collector.pause():
             for _ in range(20):
                 replay.sample(wait=True)

@@ -3,10 +3,12 @@
 import io
 import threading
 from functools import partial
+from pathlib import Path
 
 import pytest
 import torch
 from tensordict import TensorDict
+from tensordict.nn import TensorDictModule
 from torchrl.envs import CatFrames, Compose, EnvCreator, GymEnv, SerialEnv, TransformedEnv, VecNormV2
 from torchrl.weight_update import NoWeightSyncScheme, SharedMemWeightSyncScheme
 
@@ -202,3 +204,17 @@ def test_a_cuda_learner_keeps_its_actors_off_the_gpu():
         counts(2), policy, frames_per_batch=4, policy_device="cuda", storing_device="cuda"
     ) as collector:
         assert marks(collector) == [1, 1] and take(collector, 1)[0]["marks"].is_cuda
+
+
+def test_a_checkpoint_of_the_first_release_resumes():
+    """After 40 frames with a bias of 0.5, and of -0.25 in worker 1."""
+    state = torch.load(Path(__file__).with_name("checkpoint_0_1.pt"))
+    actor = TensorDictModule(torch.nn.Linear(3, 1), ["observation"], ["action"])
+    envs = [lambda: TransformedEnv(GymEnv("Pendulum-v1"), VecNormV2(["observation"]))] * 2
+    with MultiSyncCollector(envs, actor, frames_per_batch=20, total_frames=60, backend="inline") as collector:
+        collector.load_state_dict(state)
+        saved = collector.state_dict()["worker1"]["envs"]
+        (batch,) = collector
+    torch.testing.assert_close(saved, state["worker1"]["envs"])
+    assert batch["action"].flatten().tolist() == [0.5] * 10 + [-0.25] * 10 and actor.module.bias == 0.5
+    assert batch["collector", "traj_ids"].min() > 1

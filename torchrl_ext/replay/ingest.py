@@ -16,6 +16,7 @@ from torchrl_ext.batch import (
     CUT,
     DONE,
     DONE_NAMES,
+    ENV_ROW,
     LEARNING_MASK,
     MASK,
     RAISED,
@@ -25,13 +26,14 @@ from torchrl_ext.batch import (
     Arrays,
     Key,
     is_blank_in_bubble,
+    is_done,
     to_numpy,
     undo_cuts,
 )
+from torchrl_ext.replay.rows import same_bytes
 from torchrl_ext.replay.settings import show
 
 INDEX, WEIGHT, TD_ERROR, STEPS_TO_NEXT = ("index",), ("priority_weight",), ("td_error",), ("steps_to_next_obs",)
-ENV_ROW = ("collector", "env_row")  # tells a worker's envs apart in a batch that has been flattened
 NOT_STORED = frozenset({MASK, CUT, ("shifted_valid",), ENV_ROW, INDEX, WEIGHT, VALIDITY_MASK, LEARNING_MASK})
 
 Schema = dict[Key, tuple[torch.dtype, tuple[int, ...]]]  # dtype and shape of one step
@@ -103,6 +105,8 @@ def steps_of(batch: TensorDictBase, side_by_side: bool = False) -> Steps:
     real = everywhere(arrays[MASK]) if MASK in arrays else None
     if TRAJ_IDS in arrays:  # stock preemption does not always write the mask
         real = everywhere(arrays[TRAJ_IDS] != -1) if real is None else real & everywhere(arrays[TRAJ_IDS] != -1)
+    if real is None and count > shape[-1] > 2 and DONE in arrays:
+        real = _without_repeated_ends(arrays, shape[-1])
     at = np.arange(count) if real is None else real.nonzero()[0]
     origin = cut = None
     if len(at) < count:
@@ -119,6 +123,18 @@ def steps_of(batch: TensorDictBase, side_by_side: bool = False) -> Steps:
         if key not in NOT_STORED and key[:2] != RAISED
     }
     return Steps(arrays, schema, groups, shape, timed, side_by_side, at, cut, workers, origin)
+
+
+def _without_repeated_ends(arrays: Arrays, length: int) -> np.ndarray | None:
+    """`rollout(break_when_all_done=True)` fills a row with copies of its episode's last step, and masks nothing."""
+    done = is_done(arrays[DONE]).reshape(-1, length)
+    if not done[:, -1].all() or done[:, -2].all() or done[:, 0].any():
+        return None
+    after_end = np.logical_or.accumulate(done, 1)[:, :-1]
+    copies = np.flatnonzero(np.pad(after_end, ((0, 0), (1, 0))))
+    if not len(copies) or not all(same_bytes(array[copies], array[copies - 1]).all() for array in arrays.values()):
+        return None
+    return ~np.isin(np.arange(done.size), copies)
 
 
 def _to_numpy(key: Key, tensor: torch.Tensor) -> np.ndarray:

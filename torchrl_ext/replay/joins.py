@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections import Counter
 from dataclasses import dataclass
 from functools import cached_property
-from math import gcd
+from math import gcd, prod
 from typing import Any
 
 import numpy as np
 
-from torchrl_ext.batch import DONE, EPISODE_STEP, IS_INIT, TRAJ_IDS, WORKER_ID, Arrays, Key, episode_ends
-from torchrl_ext.replay.ingest import ENV_ROW, STEPS_TO_NEXT, Origin, Steps, everywhere, with_next_flags
+from torchrl_ext.batch import DONE, ENV_ROW, EPISODE_STEP, IS_INIT, TRAJ_IDS, WORKER_ID, Arrays, Key, episode_ends
+from torchrl_ext.replay.ingest import STEPS_TO_NEXT, Origin, Steps, everywhere, with_next_flags
 from torchrl_ext.replay.rows import as_bytes, digest, same_bytes
 from torchrl_ext.replay.settings import Window
 
@@ -19,7 +19,8 @@ EPISODE_IDS = (TRAJ_IDS, ("traj_ids",))  # no two envs have the same
 ENV_IDS = (ENV_ROW, ("env_id",), ("env_index",))
 ENV_NAMES = (WORKER_ID, *ENV_IDS)
 NAMES: tuple[Key, ...] = (*EPISODE_IDS, ("episode",), *ENV_NAMES)
-STEP_COUNT, POLICY_VERSION = ("step_count",), ("policy_version",)
+STEP_COUNT = ("step_count",)
+OF_THE_WEIGHTS = ("policy_version", "state_value")  # twins that an update changes between two steps
 MAX_OPEN_ENDS = 2**17
 MOST_COMPARED = 256  # ends of one name that are searched for a partial match
 
@@ -31,6 +32,14 @@ AMBIGUOUS = (
 ANONYMOUS = (
     "Nothing shows which step this one continues. Give it a key that names its episode or env, such as "
     '"episode" or "env_id", or keep its observation both at the root and under "next". Nothing was written.'
+)
+UNSTEADY = (
+    "add() keeps each env in its row, but got {} steps after {}. Pass every env's step, and mark those to leave out "
+    'as False in ("collector", "mask"); or add an "env_id" key. Nothing was written.'
+)
+EPISODES_AS_ROWS = (
+    "cross_episodes must know which env played each episode, but the rows of this batch are padded trajectories. "
+    'Write the collector\'s [envs, time] batches instead, or add an "env_id" key. Nothing was written.'
 )
 TANGLED = (
     "cross_episodes must know which env took each step, but a row of this batch has held several envs. Keep each env "
@@ -58,12 +67,14 @@ class Runs:
     def __init__(self, steps: Steps, observations: list[Key], source: Source, window: Window) -> None:
         arrays, n = steps.arrays, len(steps)
         self.steps, self.witnesses = steps, source.witnesses
-        self.twins = [] if STEPS_TO_NEXT in arrays else [key for key in observations if key != POLICY_VERSION]
+        self.twins = [] if STEPS_TO_NEXT in arrays else [key for key in observations if key[-1] not in OF_THE_WEIGHTS]
         self.names = [key for key in NAMES if key in arrays]
         self.has_ids = any(key in EPISODE_IDS for key in self.names)
         counters = [key for key in (EPISODE_STEP, STEP_COUNT) if key in arrays]
         self.clock = next((_numbers(arrays[key]) for key in counters if key not in self.twins), None)
         ended = episode_ends(flagged := with_next_flags(arrays), (n,))
+        if self.clock is not None and EPISODE_STEP not in arrays and not _ticks(self.clock, ended, steps):
+            self.clock = None
         marks = [_numbers(arrays[key]) == 0 for key in counters[:1]]
         marks += [everywhere(arrays[IS_INIT])] if IS_INIT in arrays else []
         begins = (marks[0] | marks[1] if len(marks) > 1 else marks[0]) if marks else None
@@ -96,6 +107,8 @@ class Runs:
         else:
             self._guess_beginnings()
         self.offers = [None if over else offer for over, offer in zip(self.ended, self.offers)]
+        if steps.side_by_side and not self.names and window.columns > 1 and source.width not in (None, steps.shape):
+            raise ValueError(UNSTEADY.format(prod(steps.shape), prod(source.width or ())))
         if not (self.names or self.twins or self.clock is not None):
             if steps.shape == (1,) and steps.side_by_side and window.columns > 1:
                 raise ValueError(ANONYMOUS)
@@ -182,6 +195,12 @@ class Runs:
     def moving(self) -> list[bool]:
         return [key in self.witnesses or self._moves(key) for key in self.twins]
 
+    def are_padded_episodes(self) -> bool:
+        """Whether each row is one whole episode of an env that nothing names, as from stock's `trajs_per_batch`."""
+        steps, rows = self.steps, prod(self.steps.shape[:-1])
+        unnamed = self.has_ids and not any(key in ENV_NAMES for key in self.names)
+        return unnamed and len(steps) < prod(steps.shape) and len(self.rows) == rows > 1 and all(self.ended)
+
     def lanes(self, period: int) -> list[tuple[Any, int]]:
         """The env that each run seems to belong to: its names, and its place among the rows of its worker.
 
@@ -197,6 +216,12 @@ class Runs:
             for row, worker in enumerate(self.steps.workers[: len(ranks)]):
                 ranks[row], seen[worker] = seen[worker], seen[worker] + 1
         return list(zip(zip(*(_hashable(arrays[key][self._at]) for key in keys)), (ranks[row] for row in rows)))
+
+
+def _ticks(clock: np.ndarray, ended: np.ndarray, steps: Steps) -> bool:
+    """Whether a user's count counts steps along the rows. One that mostly does not is no evidence."""
+    neighbours = (np.diff(steps.places // steps.shape[-1]) == 0) & ~ended[:-1]
+    return bool(2 * np.count_nonzero(neighbours & (np.diff(clock) == 1)) >= np.count_nonzero(neighbours))
 
 
 def _shows_ends(arrays: Arrays) -> bool:
@@ -234,6 +259,7 @@ class Source:
     def __init__(self) -> None:
         self.witnesses: set[Key] = set()
         self.has_compared = False  # it has seen consecutive steps, so a twin that is no witness says nothing
+        self.width: tuple[int, ...] | None = None  # the shape of its latest write, if that was one step of each env
         self._open: dict[Any, dict[Any, End]] = {}  # name -> (observations, row) -> the end of an unfinished run
         self._latest: dict[Any, End] = {}  # by lane
         self._written: dict[Any, End] = {}  # the same for the write under way
@@ -262,7 +288,10 @@ class Source:
                 return links
         else:
             links = Links(before, [fresh and not end for fresh, end in zip(runs.fresh, before)], ends)
+        if cross_episodes and not origin and runs.are_padded_episodes():
+            raise ValueError(EPISODES_AS_ROWS)
         self._link_episodes(runs, links, first_id, cross_episodes and not origin)
+        self.width = runs.steps.shape if runs.steps.side_by_side else None
         return links
 
     def _take(self, runs: Runs, sought: Any, row: int, tail: int) -> End | None:

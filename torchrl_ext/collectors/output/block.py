@@ -13,6 +13,7 @@ from tensordict import TensorDict
 from torchrl_ext.batch import (
     CUT,
     DONE,
+    ENV_ROW,
     MASK,
     SHIFTED_VALID,
     TRAJ_IDS,
@@ -55,6 +56,14 @@ class Block:
     @property
     def length(self) -> int:
         return self.arrays[MASK].shape[1]
+
+    def name_envs(self) -> Block:
+        """Number each worker's rows, before they are joined or split."""
+        if ENV_ROW not in self.arrays:
+            workers = self.arrays[WORKER_ID][:, 0]
+            rows = np.arange(len(workers)) % np.count_nonzero(workers == workers[0])
+            self.arrays[ENV_ROW] = rows[:, None].repeat(self.length, 1)
+        return self
 
     def _ready_to_cut(self) -> Arrays:
         if TRUNCATED not in self.arrays:

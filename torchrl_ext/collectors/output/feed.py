@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from tensordict import TensorDictBase
 
-from torchrl_ext.batch import CUT, EPISODE_STEP, MASK, RAISED, TRAJ_IDS, WORKER_ID, SequenceSink
+from torchrl_ext.batch import CUT, ENV_ROW, EPISODE_STEP, MASK, RAISED, TRAJ_IDS, WORKER_ID, SequenceSink
 from torchrl_ext.collectors.output.block import Block
 
 Extend = Callable[[Any, TensorDictBase], Any]  # takes a shard and its steps
@@ -45,6 +45,10 @@ class Feed:
             data = replace(block, shape=(len(block.counts),)).tensordict()
             extend(self.shards[0], finish(data) if finish else data)
             return
+        if self.live:
+            block.name_envs()
+        else:
+            block.arrays.pop(ENV_ROW, None)
         if self.max_segment_length:
             self._end_segments(block)
         if len(self.shards) == 1 and self.live and not finish and block.arrays[MASK].all():

@@ -91,7 +91,7 @@ class Formatter:
         if self.format.stacked:
             return self.finish(self.stack(rows))
         if self.format.split_trajs:
-            steps = join([block.real() for block in self.blocks(rows)])
+            steps = join([block.name_envs().real() for block in self.blocks(rows)])
             return self.finish(steps.regroup(np.diff(_bounds(steps.arrays[TRAJ_IDS][0]))).pad().tensordict())
         return self.finish(self._concatenated(rows).tensordict())
 
@@ -140,7 +140,7 @@ class Formatter:
         """
         ended: list[tuple[int, Block]] = []
         for row in rows:
-            block = self.blocks([row])[0]
+            block = self.blocks([row])[0].name_envs()
             for env, count in enumerate(block.counts):
                 ids = block.arrays[TRAJ_IDS][env, :count]
                 bounds = _bounds(ids)

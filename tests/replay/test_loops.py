@@ -1,0 +1,79 @@
+"""Batches from users' own loops and from collectors' other formats."""
+
+from functools import partial
+
+import pytest
+import torch
+import torchrl.collectors as stock
+from tensordict import TensorDict
+from torchrl.envs import GymEnv, SerialEnv
+
+from tests.collectors.world import MASK, Count, take
+from torchrl_ext import MultiSyncCollector, SequenceReplayBuffer, TransitionReplayBuffer
+
+
+@pytest.mark.parametrize(
+    "keywords", [{"trajs_per_batch": 4}, {"trajs_per_batch": 3, "traj_format": "cat"}, {"split_trajs": True}]
+)
+def test_full_windows_from_trajectories_keep_to_one_env(keywords):
+    tags = iter(range(1, 9))
+    envs = [lambda: Count(tag := next(tags), (tag + 1, 3))] * 2
+    replay = SequenceReplayBuffer(1000, length=9, cross_episodes=True)
+    with MultiSyncCollector(envs, frames_per_batch=44, envs_per_worker=2, backend="inline", **keywords) as collector:
+        for batch in take(collector, 8):
+            replay.extend(batch)
+    sample = replay.sample(300)
+    tag, episode, _, _ = sample["observation"].unbind(-1)
+    assert len(tag.unique()) == 4 and not tag.diff().any()
+    assert torch.equal(episode.diff(), sample["next", "done"][:, :-1, 0].float())
+
+
+def test_stocks_padded_trajectories_name_no_env():
+    env = SerialEnv(2, partial(GymEnv, "CartPole-v1"))
+    env.set_seed(0)
+    batch = next(iter(stock.Collector(env, frames_per_batch=200, trajs_per_batch=6, traj_format="padded")))
+    with pytest.raises(ValueError, match="padded trajectories"):
+        SequenceReplayBuffer(1000, length=4, cross_episodes=True).extend(batch)
+    assert len(SequenceReplayBuffer(1000, length=4).extend(batch)) == batch[MASK].sum()
+
+
+def test_the_copies_that_fill_a_rollout_are_no_steps():
+    env = SerialEnv(4, partial(GymEnv, "CartPole-v1"))
+    env.set_seed(0)
+    batch = env.rollout(500, break_when_any_done=False, break_when_all_done=True)
+    replay = TransitionReplayBuffer(2000)
+    replay.extend(batch)
+    assert len(replay) == (~batch["next", "done"]).sum() + 4 and replay[:]["next", "done"].sum() == 4
+
+
+def walk(start, steps):
+    seen = torch.arange(start, start + steps, dtype=torch.float)[:, None]
+    return TensorDict({"obs": seen, "next": {"obs": seen + 1, "done": seen < 0}}, steps)
+
+
+def test_add_refuses_another_number_of_unnamed_envs():
+    replay, steps = SequenceReplayBuffer(100, length=2), torch.stack([walk(100 * env, 3) for env in range(3)])
+    replay.add(steps[:, 0])
+    with pytest.raises(ValueError, match="got 2 steps after 3.*env_id"):
+        replay.add(steps[1:, 1])
+    replay.add(steps[:, 1].set(MASK, torch.tensor([False, True, True])))
+    assert len(replay) == 5
+
+
+@pytest.mark.parametrize("extra", ["step_count", "state_value"])
+def test_other_counts_and_estimated_values_cut_nothing(extra):
+    replay = SequenceReplayBuffer(100, length=12, stride=12)
+    for start in (0, 4, 8):
+        chunk = walk(start, 4).refine_names("time")
+        chunk[extra] = 2 * chunk["obs"].long() + (start if extra == "state_value" else 0)
+        if extra == "state_value":
+            chunk["next", extra] = chunk[extra] + 2
+        replay.extend(chunk)
+    assert replay.sample(8)["validity_mask"].all()
+
+
+def test_a_count_that_runs_down_the_columns_vouches_for_nothing():
+    steps = torch.stack([walk(100 * env, 6) for env in range(4)], 1)
+    steps["step_count"] = torch.arange(6)[:, None] + torch.tensor([0, 1, 5, 3])
+    with pytest.raises(ValueError, match="last dimension"):
+        SequenceReplayBuffer(100, length=3).extend(steps)
