@@ -16,6 +16,7 @@ from torchrl_ext.collectors.parent.follower import OptimizerFollower
 from torchrl_ext.collectors.parent.gate import Gate
 from torchrl_ext.collectors.parent.row import RowSlot, RowState
 from torchrl_ext.collectors.parent.scheduler import Scheduler
+from torchrl_ext.collectors.parent.threads import start_thread
 from torchrl_ext.collectors.parent.timeouts import logger
 from torchrl_ext.collectors.protocol.control import Mode
 
@@ -81,7 +82,7 @@ class Background:
         self.start_thread()
 
     def start_thread(self) -> None:
-        threading.Thread(target=self._run, name="torchrl_ext collector", daemon=True).start()
+        start_thread(self._run, "collector")
 
     @contextmanager
     def pause(self) -> Iterator[None]:

@@ -13,6 +13,7 @@ from contextlib import suppress
 from typing import Any
 
 from torchrl_ext._os import NO_SIGPIPE
+from torchrl_ext.collectors.parent.threads import start_thread
 from torchrl_ext.collectors.parent.weights import flatten_weights
 from torchrl_ext.collectors.protocol.weights import Weights, WeightStore
 
@@ -69,7 +70,7 @@ class WeightReceiver:
         self._take, self._closed = take, False
         self._store: WeightStore | None = None  # the latest sender's, whose pages are mapped already
         self._socket = socket.create_server(self.address, family=socket.AF_UNIX)
-        threading.Thread(target=self._serve, name="torchrl_ext weights", daemon=True).start()
+        start_thread(self._serve, "weights")
 
     def close(self) -> None:
         self._closed = True

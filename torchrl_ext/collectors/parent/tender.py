@@ -6,6 +6,7 @@ import threading
 
 from torchrl_ext.collectors.parent.gate import Gate
 from torchrl_ext.collectors.parent.scheduler import Scheduler
+from torchrl_ext.collectors.parent.threads import start_thread
 
 _TICK_S = 0.004
 
@@ -17,7 +18,7 @@ class Tender:
         self._scheduler, self._gate = scheduler, gate
         self.error: BaseException | None = None  # that ended the run, until it is raised
         self.done = threading.Event()
-        threading.Thread(target=self._run, name="torchrl_ext overlap", daemon=True).start()
+        start_thread(self._run, "overlap")
 
     def _run(self) -> None:
         pool = self._scheduler.pool
