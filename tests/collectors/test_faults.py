@@ -226,7 +226,8 @@ def test_factories_can_share_locks_and_tensors_with_the_parent(monkeypatch, tmp_
 
 
 SCRIPT = """
-import re, sys, time
+import re, signal, sys, time
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell starts background jobs with it ignored
 import gymnasium as gym
 from torchrl_ext import MultiSyncCollector, WaitResetCollector
 

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import logging
 import threading
+from functools import partial
 from time import monotonic_ns, process_time_ns
 
+from torchrl_ext.collectors.parent.threads import start_thread
 from torchrl_ext.collectors.protocol.channel import WorkerHandle
 from torchrl_ext.collectors.protocol.control import Phase
 
@@ -27,7 +29,7 @@ class Timeouts:
         self._logged: dict[int, int] = {}  # for each worker, when the silence that was logged began
         self._stopped = threading.Event()
         if timeout:
-            threading.Thread(target=self._keep_time, args=(timeout,), name="torchrl_ext clock", daemon=True).start()
+            start_thread(partial(self._keep_time, timeout), "clock")
 
     def _keep_time(self, timeout: float) -> None:
         while not self._stopped.wait(timeout / _TICKS):
