@@ -73,13 +73,20 @@ def make_networks(env):
 # ----------
 # A batch is `[workers, envs, time]`. `real_steps` makes it flat, and cuts each row's end so that GAE does not run on
 # into the next row. It also leaves bubbles out, so you can add `preemptive_threshold` for a slow worker.
+#
+# An overlapped batch is one update behind. PPO would clip around those older weights, and so learn half as fast. So we
+# clip around the current ones, and weigh each advantage by how much likelier its action has become.
 
 
-def update(batch, advantage, loss, optimizer):
+def update(batch, actor, advantage, loss, optimizer):
     steps = real_steps(batch)
     steps["next", "reward"] *= 0.02  # Small values are quicker to learn.
     with torch.no_grad():
         steps = advantage(steps).select("observation", "action", "action_log_prob", "advantage", "value_target")
+        if "policy_version" in batch:
+            current = actor.get_dist(steps.select("observation")).log_prob(steps["action"])
+            steps["advantage"] *= (current - steps["action_log_prob"]).exp().clamp(max=2)[:, None]
+            steps["action_log_prob"] = current
     for _ in range(EPOCHS):
         for minibatch in steps[torch.randperm(len(steps))].split(MINIBATCH):
             losses = loss(minibatch)
@@ -92,7 +99,6 @@ def update(batch, advantage, loss, optimizer):
 # %%
 # Training
 # --------
-# With `overlap=True` a batch is one update behind, which PPO's ratio to the stored log-probabilities allows for.
 # The collector's own `state_dict` has the frame count and the observation statistics.
 
 
@@ -124,7 +130,7 @@ def train(stock, seed, frames, checkpoint):
     with tqdm(total=frames, initial=done, unit=" frames") as bar:
         for i, batch in enumerate(collector, 1):
             began = time.monotonic()
-            update(batch, advantage, loss, optimizer)
+            update(batch, actor, advantage, loss, optimizer)
             collector.update_policy_weights_()
             learning += time.monotonic() - began
 

@@ -67,5 +67,5 @@ if __name__ == "__main__":
     if settings.atari:
         parser.error("the tasks of this tutorial are CartPole's, so it cannot take --atari")
     with ray.init(args.address) if args.address else loopback.cluster():
-        curves = r2d2.train(settings, make_collector, watched={name: [worker] for worker, name in enumerate(POLES)})
+        curves = r2d2.train(settings, make_collector, watched={name: worker for worker, name in enumerate(POLES)})
     r2d2.report(curves, args.out / "ray.png")
