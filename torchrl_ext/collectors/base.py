@@ -100,7 +100,7 @@ class CollectorBase(WorkerAccess, Reporting, BaseCollector):
         devices = {slot.hello.device for slot in pool.slots} - {torch.device("cpu")}
         stays = plan.format.device is None and len(devices) == 1
         format = replace(plan.format, device=devices.pop()) if stays else plan.format
-        end_flags = frozenset().union(*(handle.traits.end_flags for handle in pool.handles))
+        end_flags = frozenset().union(*(slot.hello.end_flags for slot in pool.slots))
         self._formatter = Formatter(format, self._scheduler.length, self._check_shapes(), end_flags)
         acting = {handle.spec.policy_device for handle in pool.handles}
         if len(acting) == 1 and acting != {torch.device("cpu")} and not self.batched_inference:

@@ -57,11 +57,15 @@ class Block:
     def length(self) -> int:
         return self.arrays[MASK].shape[1]
 
+    @property
+    def envs_per_worker(self) -> int:
+        workers = self.arrays[WORKER_ID][:, 0]
+        return int(np.count_nonzero(workers == workers[0]))
+
     def name_envs(self) -> Block:
         """Number each worker's rows, before they are joined or split."""
         if ENV_ROW not in self.arrays:
-            workers = self.arrays[WORKER_ID][:, 0]
-            rows = np.arange(len(workers)) % np.count_nonzero(workers == workers[0])
+            rows = np.arange(len(self.counts)) % self.envs_per_worker
             self.arrays[ENV_ROW] = rows[:, None].repeat(self.length, 1)
         return self
 
@@ -109,11 +113,11 @@ class Block:
         return replace(self, shape=(len(counts),), arrays=arrays, counts=counts)
 
     def tensordict(self) -> TensorDict:
-        shape, dtypes = (*self.shape, self.length), self.layout.dtypes
+        shape, unusual = (*self.shape, self.length), self.layout.unusual_dtypes
         leaves = {}
         for key, array in self.arrays.items():
-            array = array.reshape(shape + array.shape[2:])
-            leaves[key] = to_leaf(array, dtypes[key]) if key in dtypes else torch.from_numpy(array)
+            array = array.reshape(shape + array.shape[2:]) if self.shape else array[0]
+            leaves[key] = to_leaf(array, unusual[key]) if key in unusual else torch.from_numpy(array)
         return with_classes(nest(leaves, shape, dict(self.layout.groups)), self.layout.classes)
 
 
@@ -133,12 +137,12 @@ def gather(
     total = sum(sizes)
     arrays = {
         f.key: memory.empty(f.key, (total, length, *f.shape), f.numpy_dtype)
-        for f in layout.fields
-        if (f.dtype is None or not f.private) and not (compact and f.key in layout.repeated)
+        for f in layout.delivered
+        if not (compact and f.key in layout.repeated)
     }
-    counts, first = np.zeros(total, np.int64), 0
+    counts, workers, first = np.zeros(total, np.int64), np.empty((total, length), np.int64), 0
     for row, size in zip(rows, sizes):
-        own = counts[first : first + size]
+        own, workers[first : first + size] = counts[first : first + size], row.worker
         if isinstance(row.filler, Span):
             row.filler.copy_to(arrays, first, own)
         elif row.filler:
@@ -150,15 +154,14 @@ def gather(
         first += size
     arrays[MASK] = mask = np.arange(length) < counts[:, None]
     arrays[CUT] = np.zeros((total, length), bool)
-    arrays[WORKER_ID] = np.repeat([row.worker for row in rows], np.multiply(sizes, length)).reshape(total, length)
+    arrays[WORKER_ID] = workers
     allow_cuts(arrays, end_flags)
     block = Block(layout, (len(rows), *rows[0].shape) if stacked else rows[0].shape, arrays, counts)
-    # An episode that was abandoned (a restart, new envs) must not seem to run on into the next one.
-    ids = arrays[TRAJ_IDS]
-    changes = (ids[:, 1:] != ids[:, :-1]) & mask[:, 1:]
-    abandoned = changes & ~is_done(arrays[DONE], 2)[:, :-1]
-    if abandoned.any():
-        block.cut(*abandoned.nonzero())
+    if length > 1:  # An episode that was abandoned (a restart, new envs) must not seem to run on into the next one.
+        ids = arrays[TRAJ_IDS]
+        abandoned = (ids[:, 1:] != ids[:, :-1]) & mask[:, 1:] & ~is_done(arrays[DONE], 2)[:, :-1]
+        if abandoned.any():
+            block.cut(*abandoned.nonzero())
     return block
 
 

@@ -72,7 +72,7 @@ class Feed:
 
     def _deal(self, block: Block) -> np.ndarray:
         """The shard of each step; -1 in bubbles."""
-        arrays, envs = block.arrays, np.count_nonzero(block.arrays[WORKER_ID][:, 0] == block.arrays[WORKER_ID][0, 0])
+        arrays, envs = block.arrays, block.envs_per_worker
         segment, position = np.divmod(arrays[EPISODE_STEP], self.max_segment_length or 1 << 62)
         begins = position == 0
         begins[:, 0] = True

@@ -125,7 +125,9 @@ class Publisher:
         source = self.holdings[0].source
         if source is None or any(holding.source is not source for holding in self.holdings):
             return False
-        own, given = named_tensors(source.module), {} if weights is None else flatten_weights(weights, "")
+        if weights is None or weights is source.module:
+            return True
+        own, given = named_tensors(source.module), flatten_weights(weights, "")
         return all(name in own and own[name].data_ptr() == tensor.data_ptr() for name, tensor in given.items())
 
     def follow(self, workers: Iterable[int], step: int = 1) -> None:
@@ -178,7 +180,7 @@ class Publisher:
 
     def _put(self, workers: Sequence[int], weights: Weights, step: int) -> None:
         """A snapshot keeps what a partial update leaves out, because a worker may have skipped the one before."""
-        pool, source = self.pool, self.holdings[workers[0]].source if workers else None
+        source = self.holdings[workers[0]].source if workers else None
         if source and source.live:
             _copy_into(source.module, weights)
             weights = {}
@@ -188,15 +190,21 @@ class Publisher:
 
         for group in self._groups(workers, lambda holding: (kept(holding), id(_changes_of(holding.source)))):
             changes = _changes_of(self.holdings[group[0]].source)
-            whole = {**self._stored[kept(self.holdings[group[0]])], **weights}
-            held = {holding.region for holding in self.holdings if holding.region is not None}
-            held.update(*(handle.control.regions_held() for handle in pool.handles))
-            region, stored = pool.backend.store_weights(whole if changes is None else {**whole, CHANGES: changes}, held)
-            self._stored[region], self._changes_sent[region] = {name: stored[name] for name in whole}, changes
+            region = self.holdings[group[0]].region
+            if weights or region is None or changes is not self._changes_sent[region]:
+                region = self._store({**self._stored[kept(self.holdings[group[0]])], **weights}, changes)
             for worker in group:
                 holding = self.holdings[worker]
                 holding.region, holding.version = region, holding.version + step
                 self._offer(worker)
+
+    def _store(self, weights: Weights, changes: torch.Tensor | None) -> int:
+        held = {holding.region for holding in self.holdings if holding.region is not None}
+        held.update(*(handle.control.regions_held() for handle in self.pool.handles))
+        snapshot = weights if changes is None else {**weights, CHANGES: changes}
+        region, stored = self.pool.backend.store_weights(snapshot, held)
+        self._stored[region], self._changes_sent[region] = {name: stored[name] for name in weights}, changes
+        return region
 
     def release(self) -> None:
         self._stored.clear()
@@ -240,10 +248,11 @@ def _exploration_buffers(pool: WorkerPool, source: Source | None) -> frozenset[s
     Those of TorchRL's exploration modules also count if they differ from `policy`. Other small ones count only if
     there is a `policy`, whose updates go out unasked.
     """
-    traits, given = [handle.traits for handle in pool.handles], named_tensors(source.module) if source else {}
-    known, names = {name for own in traits for name in own.exploration}, set()
-    for name in {name for own in traits for name in own.small_buffers} if source else known:
-        values = {own.small_buffers.get(name) for own in traits}
+    hellos = [handle.hello for handle in pool.handles if handle.hello]
+    given = named_tensors(source.module) if source else {}
+    known, names = {name for own in hellos for name in own.exploration}, set()
+    for name in {name for own in hellos for name in own.small_buffers} if source else known:
+        values = {own.small_buffers.get(name) for own in hellos}
         if name in known and name in given:
             values.add(to_numpy(given[name]).tobytes())
         if len(values) > 1:

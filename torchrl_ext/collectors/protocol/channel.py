@@ -11,9 +11,8 @@ from typing import Any
 import numpy as np
 
 from torchrl_ext.collectors.protocol.control import ControlBlock, Offer
-from torchrl_ext.collectors.protocol.messages import Example, Failure, Hello, Reply, Sealed, WorkerSpec
+from torchrl_ext.collectors.protocol.messages import Ended, Example, Failure, Hello, Reply, Sealed, WorkerSpec
 from torchrl_ext.collectors.protocol.record import Layout
-from torchrl_ext.collectors.protocol.reports import Ended, Traits
 from torchrl_ext.collectors.protocol.ring import Ring
 from torchrl_ext.collectors.protocol.weights import Weights, WeightStore
 
@@ -53,8 +52,6 @@ class ParentChannel(ABC):
 class WorkerHandle(ABC):
     """One running worker: its control block and ring, and what it has said."""
 
-    traits: Traits  # there by the time of `hello`
-
     def __init__(self, spec: WorkerSpec, layouts: dict[Layout, Layout]) -> None:
         self.spec, self._layouts = spec, layouts
         self.control = ControlBlock()
@@ -75,8 +72,6 @@ class WorkerHandle(ABC):
             self.control.use_counters(message.counters)
             self.taken = np.zeros(message.counters, np.int64)
             self.hello = message
-        elif isinstance(message, Traits):
-            self.traits = message
         elif isinstance(message, Ended):
             self.ended.append(message.episodes)
         elif isinstance(message, Example):

@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 
 from torchrl_ext._os import advice
@@ -146,6 +147,9 @@ class Hello:
     env_layout: Layout
     weight_shapes: Mapping[str, tuple[int, ...] | None]
     fixed_seeds: frozenset[Any]  # of envs that cannot be seeded again, each with its task
+    end_flags: frozenset[Key]  # that transforms add beside the done flags, such as "end-of-life"
+    exploration: frozenset[str]  # the buffers of TorchRL's exploration modules
+    small_buffers: Mapping[str, bytes]  # those, and all others with at most one value an env
 
 
 @dataclass(frozen=True)
@@ -163,6 +167,13 @@ class Sealed:
     layout: Layout
     envs: int
     length: int
+
+
+@dataclass(frozen=True)
+class Ended:
+    """Episodes whose last steps the worker writes to the replay itself, as rows of return and length."""
+
+    episodes: np.ndarray
 
 
 @dataclass(frozen=True)

@@ -53,8 +53,14 @@ class Layout:
     added: tuple[Key, ...] = ()  # by a hook, after the step was stored; they lie at the record's end
 
     @cached_property
-    def dtypes(self) -> dict[Key, torch.dtype | None]:
-        return {field.key: field.dtype for field in self.fields}
+    def unusual_dtypes(self) -> dict[Key, torch.dtype | None]:
+        """Those that the keys' arrays do not show."""
+        return {field.key: field.dtype for field in self.fields if field.dtype in (None, torch.bfloat16)}
+
+    @cached_property
+    def delivered(self) -> tuple[Field, ...]:
+        """The fields that batches have."""
+        return tuple(field for field in self.fields if field.dtype is None or not field.private)
 
     @cached_property
     def objects(self) -> tuple[Field, ...]:

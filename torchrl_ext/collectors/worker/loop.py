@@ -23,8 +23,8 @@ from torchrl_ext.collectors.protocol.control import MAX_COUNTERS, ControlBlock, 
 from torchrl_ext.collectors.protocol.messages import (
     RESET_GRACE_NS,
     VERSION_KEYS,
+    Ended,
     Failure,
-    Hello,
     Reply,
     Request,
     Sealed,
@@ -33,13 +33,12 @@ from torchrl_ext.collectors.protocol.messages import (
 )
 from torchrl_ext.collectors.protocol.options import apply_options
 from torchrl_ext.collectors.protocol.record import Layout
-from torchrl_ext.collectors.protocol.reports import Ended
 from torchrl_ext.collectors.protocol.ring import Ring, Span
 from torchrl_ext.collectors.worker.episodes import Episodes
+from torchrl_ext.collectors.worker.hello import hello_of
 from torchrl_ext.collectors.worker.hooks import added_fields
 from torchrl_ext.collectors.worker.progress import Apart, Progress, ResetByStep, Together
 from torchrl_ext.collectors.worker.requests import RequestHandler, example_of
-from torchrl_ext.collectors.worker.traits import traits_of
 
 _INSTANT_RESET_NS = 1_000_000  # too quick to be worth putting off until the rest of the group has finished
 _QUICK_RESETS_TRUSTED = 8  # until so many in a row were within the grace, steps are passed on before each reset
@@ -93,7 +92,7 @@ class Worker:
         self.spec = handler.spec = replace(self.spec, policy=None)  # its pickle is as large as the policy
         for request in self.spec.history:
             getattr(handler, request.method)(*request.args)
-        step, driver = handler.step, handler.driver
+        step = handler.step
         self.length = math.ceil(self.spec.frames / step.size)
         self.progress = self._choose_progress()
         self.episodes = Episodes(step, self.control, self.spec)
@@ -102,18 +101,7 @@ class Worker:
         self._read_orders()
         self._describe()
         self.control.enter(Phase.IDLE)
-        hello = Hello(
-            shape=step.shape,
-            length=self.length,
-            counters=self.progress.counters,
-            resets_on_next_step=driver.resets_on_next_step,
-            device=driver.specs.device,
-            env_layout=handler.env_layout,
-            weight_shapes=handler.weight_shapes(),
-            fixed_seeds=driver.fixed_seeds,
-        )
-        self.channel.send(traits_of(handler))
-        self.channel.send(hello)
+        self.channel.send(hello_of(handler, self.length, self.progress.counters))
 
     def _choose_progress(self) -> Progress:
         driver, envs = self.handler.driver, self.handler.step.size
@@ -338,12 +326,9 @@ class Worker:
         hook, ring = self.handler.post_collect_hook, self.ring
         if ring is None or not self.progress.ahead_of(start):
             return
-        start, layout, is_private = (
-            np.maximum(start, self._shown - self.length),
-            ring.layout,
-            ring.control is not self.control,
-        )
+        layout, is_private = ring.layout, ring.control is not self.control
         if hook:
+            start = np.maximum(start, self._shown - self.length)
             block = self._block(self._span(start))
             data = (block if type(self.progress) is Together else block.pad()).tensordict()
             hook(data)
@@ -359,7 +344,8 @@ class Worker:
         if self.handler.client:
             return
         offer, weights = self.channel.claim_weights()
-        self.handler.load_weights(weights)
+        if weights:
+            self.handler.load_weights(weights)
         self.control.use_claimed_weights()
         self.orders = self.orders._replace(new_weights=False)
         if self.spec.settings.track_policy_version:

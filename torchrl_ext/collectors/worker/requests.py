@@ -131,9 +131,6 @@ class RequestHandler:
         self.driver.start()
         self.needs_reset, self._unused_seed = False, None
 
-    def weight_shapes(self) -> dict[str, tuple[int, ...] | None]:
-        return self.policy.inspect(_shapes_of)
-
     def load_weights(self, weights: Weights) -> None:
         if self._changes and CHANGES in weights:
             self._changes.apply(weights[CHANGES])
@@ -227,10 +224,6 @@ class RequestHandler:
         self.needs_reset = True
         for env, state in zip(self.envs, envs):
             env_state.load(env, state)
-
-
-def _shapes_of(module: torch.nn.Module) -> dict[str, tuple[int, ...] | None]:
-    return {name: None if is_lazy(tensor) else tuple(tensor.shape) for name, tensor in named_tensors(module).items()}
 
 
 def _weights_of(module: torch.nn.Module) -> Weights:
