@@ -77,7 +77,7 @@ def episode_ends(arrays: Arrays, shape: tuple[int, ...]) -> np.ndarray:
 
 
 def episode_ended(batch: TensorDictBase) -> torch.Tensor:
-    """True where an episode really ended (`done & ~cut`), in the shape of `("next", "done")`."""
+    """True where an episode in `batch` really ended (`done & ~cut`), in the shape of `("next", "done")`."""
     done, cut = batch.get(DONE), batch.get(CUT, None)
     return done if cut is None else done & ~cut.reshape(*cut.shape, *[1] * (done.ndim - cut.ndim))
 
@@ -190,7 +190,7 @@ def with_flags(batch: TensorDictBase, flags: Arrays) -> TensorDictBase:
 
 
 def real_steps(batch: TensorDictBase) -> TensorDictBase:
-    """The real steps of a `[..., time]` batch as one flat sequence, row after row, with no bubble.
+    """The real steps of `batch`, which is `[..., time]`, as one flat sequence, row after row, with no bubble.
 
     Each row's end is cut, and `is_init` marks the next row's start, so that estimators and recurrent modules do not
     run from one row into another. The batch is left as it is, and `SequenceReplayBuffer` undoes both marks.

@@ -6,7 +6,8 @@ A plain TorchRL script that teaches Hopper to hop. Two workers share their obser
 next batch while the learner trains on this one. Stop the script and run it again: it resumes from its checkpoint.
 
     python tutorials/02_ppo.py
-    python tutorials/02_ppo.py --stock    # the same with TorchRL's collector, which has no overlap
+    python tutorials/02_ppo.py --collector plain    # without overlap
+    python tutorials/02_ppo.py --collector stock    # TorchRL's own, which has none
 """
 
 import argparse
@@ -30,6 +31,11 @@ from torchrl_ext import MultiSyncCollector, real_steps
 
 TASK, WORKERS, ENVS, STEPS = "Hopper-v5", 2, 4, 512
 EPOCHS, MINIBATCH, LEARNING_RATE = 6, 512, 1e-3
+COLLECTORS = {
+    "overlap": partial(MultiSyncCollector, overlap=True),
+    "plain": MultiSyncCollector,
+    "stock": torchrl.collectors.MultiSyncCollector,
+}
 
 # %%
 # Envs
@@ -102,9 +108,9 @@ def update(batch, actor, advantage, loss, optimizer):
 # The collector's own `state_dict` has the frame count and the observation statistics.
 
 
-def train(stock, seed, frames, checkpoint):
+def train(kind, seed, frames, checkpoint):
     """Returns the actor, an env with the final statistics, the curve, and the seconds that the updates took."""
-    start = time.monotonic()
+    start, stock = time.monotonic(), kind == "stock"
     torch.set_num_threads(1)
     torch.manual_seed(seed)
     creator = envs.EnvCreator(make_env)
@@ -113,8 +119,7 @@ def train(stock, seed, frames, checkpoint):
     loss = ClipPPOLoss(actor, critic, entropy_bonus=False, functional=False)
     optimizer = torch.optim.Adam(loss.parameters(), lr=LEARNING_RATE, fused=True)
 
-    collector_class = torchrl.collectors.MultiSyncCollector if stock else partial(MultiSyncCollector, overlap=True)
-    collector = collector_class(
+    collector = COLLECTORS[kind](
         [creator] * WORKERS, actor, frames_per_batch=WORKERS * ENVS * STEPS, total_frames=frames
     )
     parts, done = {"loss": loss, "optimizer": optimizer, "collector": collector}, 0
@@ -173,16 +178,16 @@ def plot(curve, path):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description="PPO on a MuJoCo task.")
-    parser.add_argument("--stock", action="store_true", help="use TorchRL's own MultiSyncCollector")
+    parser.add_argument("--collector", choices=COLLECTORS, default="overlap")
     parser.add_argument("--frames", type=int, default=100 * WORKERS * ENVS * STEPS)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--out", type=Path, default=Path("runs"), help="the directory for the checkpoint and the plot")
     parser.add_argument("--short", action="store_true", help="only check that it runs")
     args = parser.parse_args()
     args.out.mkdir(parents=True, exist_ok=True)
-    name = args.out / f"ppo{'-stock' * args.stock}-seed{args.seed}{'-short' * args.short}"
+    name = args.out / f"ppo-{args.collector}-seed{args.seed}{'-short' * args.short}"
     total = 2 * WORKERS * ENVS * STEPS if args.short else args.frames
-    actor, env, curve, learning = train(args.stock, args.seed, total, name.with_suffix(".pt"))
+    actor, env, curve, learning = train(args.collector, args.seed, total, name.with_suffix(".pt"))
     if curve:
         plot(curve, name.with_suffix(".png"))
         print("After {:,} frames and {:.1f} s, the mean return is {:.0f}.".format(*curve[-1]))

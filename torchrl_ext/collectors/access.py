@@ -38,7 +38,10 @@ class WorkerAccess:
     _refreshes_before_next_step: Callable[[], bool]
 
     def set_seed(self, seed: int, static_seed: bool = False) -> int:
-        """Seed every env and each worker's generators, and start new episodes. Returns the next unused seed."""
+        """Seed every env and each worker's generators, and start new episodes. Returns the next unused seed.
+
+        The first env gets `seed`. The others get seeds that follow from it, or with `static_seed` the same one.
+        """
         seed = whole("seed", seed, 0)
         with self._between_batches():
             self._pool.seed = seed
@@ -69,7 +72,7 @@ class WorkerAccess:
             self._pool.ask({place: Request("update_envs", (updates[place[0]],)) for place in places}, remember=object())
 
     def call_env(self, name: str, *args: Any, **kwargs: Any) -> list[Any]:
-        """Call a method of every env, spares included. Results come as from `get_distant_attr`."""
+        """Call the method `name` of every env, spares included. Results come as from `get_distant_attr`."""
         return self.map_fn(f"env.{name}", [args] * self.num_workers, [kwargs] * self.num_workers)
 
     def map_fn(
@@ -78,13 +81,16 @@ class WorkerAccess:
         list_of_args: Sequence[Sequence[Any]] | None = None,
         list_of_kwargs: Sequence[Mapping[str, Any]] | None = None,
     ) -> list[Any]:
-        """Call "env.method" or "policy.method" in each worker, with that worker's arguments."""
+        """Call `method_name`, such as "env.method" or "policy.method", in each worker, and return the results.
+
+        `list_of_args` and `list_of_kwargs` have the arguments, one entry a worker.
+        """
         args = check.per_worker("list_of_args", list_of_args or [()] * self.num_workers, self.num_workers)
         kwargs = check.per_worker("list_of_kwargs", list_of_kwargs or {}, self.num_workers)
         return self._lookup(method_name, list(zip(args, kwargs)))
 
     def get_distant_attr(self, attr: str) -> list[Any]:
-        """Read "env.name" or "policy.name" in worker order; a list per worker if it has several envs."""
+        """Read `attr`, such as "env.name" or "policy.name", in each worker. One with several envs gives a list."""
         return self._lookup(attr, None)
 
     def _lookup(self, path: str, calls: Sequence[Any] | None) -> list[Any]:
@@ -104,10 +110,11 @@ class WorkerAccess:
             self.call_env("transform.dump", step=step)
 
     def getattr_env(self, attr: str) -> Any:
-        """An attribute of the first worker's first env, as TorchRL's trainers expect."""
+        """The attribute `attr` of the first worker's first env, as TorchRL's trainers expect."""
         return self._first(f"env.{attr}")
 
     def getattr_policy(self, attr: str) -> Any:
+        """The attribute `attr` of the first worker's policy."""
         return self._first(f"policy.{attr}")
 
     def _first(self, path: str) -> Any:
@@ -126,8 +133,14 @@ class WorkerAccess:
     ) -> None:
         """Send weights, which each worker takes whole before its next policy call. Waits for none of them.
 
-        Without weights, workers get those of `policy` and go on following it. A module, a tensordict, a state
-        dict or `{worker: weights}` reaches the chosen workers only, and stays until they get others.
+        Args:
+            policy_or_weights: a module, a tensordict, a state dict or `{worker: weights}`. They stay until the workers
+                get others. Without any, workers get those of the collector's policy, and go on following it.
+            weights: the same, under TorchRL's other name for it.
+            policy: likewise.
+            worker_ids: the workers that get them. By default, all.
+            model_id: the part of the policy that they are for, such as "policy.module[0]". By default, the whole.
+            weights_dict: weights for several parts, by `model_id`.
         """
         given = [value for value in (policy_or_weights, weights, policy, weights_dict) if value is not None]
         if len(given) > 1:
@@ -199,7 +212,7 @@ class WorkerAccess:
             self._publisher.count_update()
 
     def get_model(self, model_id: str) -> Any:
-        """The caller's policy, or a part of it such as "policy.module[0]"."""
+        """What `model_id` names: the caller's "policy", or a part of it such as "policy.module[0]"."""
         return resolve(self, model_id)
 
     @property
@@ -209,15 +222,19 @@ class WorkerAccess:
         return TensorDict.from_module(source.module).data if source else TensorDict()
 
     def get_cached_weights(self, model_id: str) -> TensorDict | None:
+        """`policy_weights`, if `model_id` is "policy"."""
         return self.policy_weights if model_id == "policy" else None
 
     def frames_per_batch_worker(self, *, worker_idx: int | None = None) -> int:
+        """The share of `frames_per_batch` that worker `worker_idx`, or the first, collects."""
         return self._pool.slots[worker_idx or 0].handles[0].spec.frames
 
     def get_policy_version(self) -> int:
+        """`policy_version`."""
         return self.policy_version
 
     def worker_policy_versions(self) -> dict[int, int]:
+        """For each worker, the number of updates that have been sent to it."""
         return {i: holding.version for i, holding in enumerate(self._publisher.holdings)}
 
     def state_dict(self) -> dict[str, Any]:

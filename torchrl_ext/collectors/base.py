@@ -174,6 +174,7 @@ class CollectorBase(WorkerAccess, Reporting, BaseCollector):
             yield batch
 
     def next(self) -> Any:
+        """The next batch; None with `replay_buffer`, and once `total_frames` have been delivered."""
         if not self._make_ready():
             return None
         batch = self._ready[0]
@@ -334,7 +335,7 @@ class CollectorBase(WorkerAccess, Reporting, BaseCollector):
         return self._run.background.pause()
 
     def getattr_rb(self, attr: str) -> Any:
-        """An attribute of the replay buffer; `write_count` is summed over shards."""
+        """The attribute `attr` of the replay buffer; `write_count` is summed over shards."""
         self._run.raise_background_error()
         if not self._plan.feed:
             raise AttributeError("this collector has no replay_buffer")
@@ -344,7 +345,13 @@ class CollectorBase(WorkerAccess, Reporting, BaseCollector):
     # Ending.
 
     def shutdown(self, timeout: float | None = None, close_env: bool = True, raise_on_error: bool = True) -> None:
-        """End the workers, interrupting steps and resets. Envs get `timeout` seconds (5 by default) to close."""
+        """End the workers, interrupting steps and resets.
+
+        Args:
+            timeout: the seconds that envs get to close, 5 by default.
+            close_env: False leaves the env of a `Collector` open. Envs in workers always end with them.
+            raise_on_error: raise an error that has ended collection in the background, if no call has yet.
+        """
         if not close_env:
             raise ValueError("close_env=False is not supported: the envs end with their workers")
         self._run.stop(5.0 if timeout is None else timeout)

@@ -120,7 +120,10 @@ class Collector(CollectorBase):
         return self._handler.lookup(path, None)[0]
 
     def set_seed(self, seed: int, static_seed: bool = False) -> int:
-        """Seed the envs and the collector's own generators, and start new episodes. Returns the next unused seed."""
+        """Seed the envs, give the collector generators of its own, and start new episodes. Returns the next seed.
+
+        The first env gets `seed`. The others get seeds that follow from it, or with `static_seed` the same one.
+        """
         self._handle.has_own_generators = not self._run.background
         return super().set_seed(seed, static_seed)
 
@@ -130,13 +133,12 @@ class Collector(CollectorBase):
         super().start()
 
     def reset(self, index: Any = None) -> None:  # type: ignore[override]
-        """Start new episodes in all the envs."""
+        """Start new episodes in all the envs. TorchRL's `index` is refused."""
         if index is not None:
             raise ValueError("reset(index) is not supported: the envs of a collector are reset together")
         super().reset()
 
     def shutdown(self, timeout: float | None = None, close_env: bool = True, raise_on_error: bool = True) -> None:
-        """Stop collecting, and close the env unless `close_env` is False."""
         self._handler.closes_envs = close_env
         super().shutdown(timeout, True, raise_on_error)
 

@@ -89,7 +89,10 @@ class Reporting:
             yield
 
     def plot_timeline(self, batches: int = 20, ax: Any = None) -> Any:
-        """Draw when each worker stepped, reset and idled in the last `batches`. Returns the matplotlib figure."""
+        """Draw when each worker stepped, reset and idled in the last `batches`, on `ax` or on new axes.
+
+        Returns the matplotlib figure.
+        """
         require_extra("matplotlib", "plot", "plot_timeline()")
         from torchrl_ext.collectors.parent.timeline import plot
 
@@ -101,6 +104,7 @@ class Reporting:
         return plot(self._pool.slots, times, ax)
 
     def enable_profile(self, **_: Any) -> None:
+        """Not supported: see `stats` and `plot_timeline`."""
         raise NotImplementedError('see stats() and plot_timeline(), or run a profiler with backend="inline"')
 
     def __repr__(self) -> str:

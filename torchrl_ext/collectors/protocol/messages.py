@@ -23,7 +23,13 @@ INFERENCE = -1
 
 
 class WorkerError(RuntimeError):
-    """A worker raised, died or timed out. The message has the original one, and its traceback."""
+    """A worker raised, died or timed out.
+
+    Args:
+        message: has the original one, and its traceback.
+        worker: its index; None for the inference process.
+        phase: what it was doing, such as "step", "reset" or "policy".
+    """
 
     def __init__(self, message: str, worker: int | None = None, phase: str | None = None) -> None:
         super().__init__(message)
