@@ -206,9 +206,10 @@ def test_a_cuda_learner_keeps_its_actors_off_the_gpu():
         assert marks(collector) == [1, 1] and take(collector, 1)[0]["marks"].is_cuda
 
 
-def test_a_checkpoint_of_the_first_release_resumes():
+@pytest.mark.parametrize("release", ["0_1", "0_2"])
+def test_a_checkpoint_of_each_release_resumes(release):
     """After 40 frames with a bias of 0.5, and of -0.25 in worker 1."""
-    state = torch.load(Path(__file__).with_name("checkpoint_0_1.pt"))
+    state = torch.load(Path(__file__).with_name(f"checkpoint_{release}.pt"))
     actor = TensorDictModule(torch.nn.Linear(3, 1), ["observation"], ["action"])
     envs = [lambda: TransformedEnv(GymEnv("Pendulum-v1"), VecNormV2(["observation"]))] * 2
     with MultiSyncCollector(envs, actor, frames_per_batch=20, total_frames=60, backend="inline") as collector:
