@@ -30,7 +30,8 @@ def is_shared(value: Any) -> bool:
         return not is_lazy(value) and value.is_cpu and value.is_shared()
     if isinstance(value, (ctypes.Array, ctypes.Structure, ctypes.c_int.__base__)):  # type: ignore[arg-type]
         return hasattr(value, "_wrapper")
-    return not isinstance(value, type) and "multiprocessing" in type(value).__module__.split(".")[:2]
+    origin = str(type(value).__module__)  # which is no string for a function that Cython has compiled
+    return not isinstance(value, type) and "multiprocessing" in origin.split(".")[:2]
 
 
 class Pickler(cloudpickle.Pickler):
