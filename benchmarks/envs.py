@@ -11,11 +11,14 @@ from torchrl.data import Composite, Unbounded
 from torchrl.envs import (
     Compose,
     EnvBase,
+    GymEnv,
     GymWrapper,
     InitTracker,
     ObservationNorm,
+    PendulumEnv,
     RewardSum,
     StepCounter,
+    Transform,
     TransformedEnv,
 )
 
@@ -132,3 +135,29 @@ class Sleeper(gym.Env):
         self.stepped = True
         self.left -= 1
         return np.zeros(4, np.float32), 1.0, bool(self.left <= 0), False, {}
+
+
+class Penalty(Transform):
+    """A transform as users write them."""
+
+    def __init__(self):
+        super().__init__(in_keys=["reward"], out_keys=["reward"])
+
+    def _step(self, tensordict, next_tensordict):
+        distance = next_tensordict["observation"][..., :1].abs()
+        return next_tensordict.set("reward", next_tensordict["reward"] - 0.1 * distance)
+
+
+def counted_cartpole():
+    return TransformedEnv(GymEnv("CartPole-v1", categorical_action_encoding=True), StepCounter())
+
+
+class Pendulums(PendulumEnv):
+    """TorchRL's pendulum, as a batch of them."""
+
+    def __init__(self, envs):
+        EnvBase.__init__(self, batch_size=[envs])
+        one = PendulumEnv()
+        for kind in ("observation", "state", "action", "reward", "done"):
+            setattr(self, f"full_{kind}_spec", getattr(one, f"full_{kind}_spec").expand(envs).clone())
+        self.set_seed(0)

@@ -12,8 +12,9 @@ from torchrl.envs import EnvBase, GymWrapper, SerialEnv, TransformedEnv
 from torchrl.testing.mocking_classes import EnvWithTensorClass
 
 from tests.collectors.world import CUT, MASK, take
-from tests.envs.oracle import Sampled, compare
-from torchrl_ext import MultiSyncCollector
+from tests.envs.oracle import Sampled, collect, compare
+from torchrl_ext import Collector, MultiSyncCollector
+from torchrl_ext.collectors.tracing import tracer
 
 
 def test_a_tensorclass_keeps_its_type():
@@ -103,3 +104,107 @@ def test_agents_and_text(root_done, envs):
     assert short["next", "agents", "pay"][:, 0, 0].tolist() == [1, 1.25, 1.5, 0, 0, 0]
     assert short["next", "agents", "done"][:, 1, 0].tolist() == short[CUT].tolist() == [0, 0, 1, 0, 0, 0]
     assert short["next", "truncated"][2] and short[MASK].sum() == 3
+
+
+class Flock(EnvBase):
+    """Agents that actions push around, in envs that end apart."""
+
+    def __init__(self, envs=()):
+        super().__init__(batch_size=envs)
+
+        def group(**specs):
+            return Composite(agents=Composite(specs, shape=(*envs, 3)), shape=envs)
+
+        self.observation_spec = group(place=Unbounded((*envs, 3, 2)))
+        self.action_spec = group(action=Bounded(-1, 1, (*envs, 3, 2)))
+        self.reward_spec = group(reward=Unbounded((*envs, 3, 1)))
+        self.dice = torch.Generator()
+
+    def _reset(self, tensordict):
+        place = torch.randn(*self.batch_size, 3, 2, generator=self.dice)
+        return TensorDict(agents=TensorDict(place=place, batch_size=place.shape[:-1]), batch_size=self.batch_size)
+
+    def _step(self, tensordict):
+        agents = tensordict["agents"]
+        assert agents.shape == (*self.batch_size, 3)
+        place = agents["place"] + agents["action"]
+        agents = TensorDict(place=place, reward=place.sum(-1, keepdim=True), batch_size=agents.shape)
+        done = torch.rand(self.batch_size, generator=self.dice) < 0.3
+        return TensorDict(agents=agents, done=done, batch_size=self.batch_size)
+
+    def _set_seed(self, seed):
+        self.dice.manual_seed(seed)
+
+
+@pytest.mark.parametrize("envs", [(), (4,), (2, 3)])
+def test_groups_of_agents_plain_and_under_traced_transforms(envs, monkeypatch):
+    def make():
+        frames = rl.CatFrames(2, dim=-1, in_keys=[("agents", "place")], out_keys=[("agents", "places")])
+        if len(envs) > 1:  # where TorchRL's CatFrames cannot reset
+            frames = rl.ClipTransform([("agents", "place")], low=-1, high=1)
+        total = rl.RewardSum([("agents", "reward")], [("agents", "total")])
+        return TransformedEnv(Flock(envs), rl.Compose(frames, total, rl.StepCounter(4)))
+
+    monkeypatch.setattr(tracer, "WARM_UP_CALLS", 2)
+    compare(partial(Flock, envs), "torchrl", steps=30)
+    assert compare(make, "torchrl under 3 transforms", steps=30, tolerance=1e-4).endswith("; traced)")
+
+
+class Counting(Flock):
+    """Its state is in no step's result: it changes the tensordict that it is given."""
+
+    def _reset(self, tensordict):
+        return super()._reset(tensordict).set("count", torch.zeros(()))
+
+    def _step(self, tensordict):
+        tensordict["count"] = tensordict["count"] + 1
+        return super()._step(tensordict).set(("agents", "reward"), tensordict["count"].expand(3, 1))
+
+
+def test_state_that_an_env_keeps_in_its_input():
+    batch, _ = collect(Counting, 30)
+    assert torch.equal(batch["next", "agents", "reward"][:, 0, 0], batch["collector", "episode_step"] + 1.0)
+
+
+@pytest.mark.parametrize("method", ["step", "step_and_maybe_reset"])
+def test_an_envs_own_way_of_stepping_is_used(method):
+    def doubling(self, tensordict):
+        result = getattr(EnvBase, method)(self, tensordict)
+        (result if method == "step" else result[0])["next", "agents", "reward"] *= 2
+        return result
+
+    compare(partial(type("Doubled", (Flock,), {method: doubling}), (4,)), "torchrl")
+
+
+def test_a_parallel_env():
+    compare(partial(rl.ParallelEnv, 2, lambda: GymWrapper(Sampled()), mp_start_method="fork"), "torchrl")
+
+
+def test_a_reward_that_stops_coming_is_an_error():
+    class Forgetful(Flock):
+        steps = 0
+
+        def _step(self, tensordict):
+            self.steps += 1
+            following = super()._step(tensordict)
+            return following if self.steps < 3 else following.exclude(("agents", "reward"))
+
+    with pytest.raises(Exception, match="step gave no .*reward"):
+        collect(Forgetful, 5)
+
+
+class Unlocked(Flock):
+    batch_locked = False
+
+
+def test_a_batch_whose_size_is_not_locked():
+    def make():
+        return TransformedEnv(Unlocked((4,)), rl.StepCounter(4))
+
+    compare(make, "torchrl under 1 transform")
+    env = make()
+    with Collector(env, frames_per_batch=4) as collector:
+        collector.next()
+        env.append_transform(rl.ConditionalSkip(lambda td: torch.arange(4) < 2))
+        with pytest.raises(Exception, match="skips some of these envs"):
+            collector.next()

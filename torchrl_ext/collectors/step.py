@@ -100,6 +100,7 @@ class Step:
         self.state = {as_key(key) for key in env.full_state_spec.keys(True, True)}
         self.observations = [as_key(key) for key in env.full_observation_spec.keys(True, True)]
         self.observed = self.observations + [as_key(key) for key in env.done_keys]
+        self.carried = self.observed + [key[1:] for key in self.rewards if key[1:] in self.state]  # from "next"
         self.outputs = list(self.actions)  # what the policy writes
         self.add(RETURN, torch.float64)
         if ("done",) not in self.arrays:
@@ -123,8 +124,7 @@ class Step:
         carried = [
             key
             for key, field in fields.items()
-            if (key in self.observed or (("next", *key) in self.rewards and key in self.state))
-            and fields.get(("next", *key)) == Field(("next", *key), field.shape, field.dtype)
+            if key in self.carried and fields.get(("next", *key)) == Field(("next", *key), field.shape, field.dtype)
         ]
         groups, classes = tuple(sorted(self.groups.items())), tuple(sorted(self.classes.items()))
         repeated = sorted({("next", *key) for key in (*self.observations, *self.state)} - set(self.rewards))
@@ -152,20 +152,17 @@ class Step:
         for key in self._carried_objects:
             self.arrays[key][at] = self.arrays[("next", *key)][at]
 
-    def hold(self, at: Any = ...) -> None:
+    def hold(self, at: Any = ..., rows: Any = ...) -> None:
         """After a reset: an observation that steps leave out, such as a goal, keeps its value through the episode."""
         for key in self.observations:
             if ("next", *key) in self.arrays:
-                self.arrays[("next", *key)][at] = self.arrays[key][at]
+                self.arrays[("next", *key)][at][rows] = self.arrays[key][at][rows]
 
     def get(self, key: Key, at: Any = ...) -> Any:
         array = (self.arrays[key] if at is ... else self.arrays[key][at]).copy()
         if self._numpy_dtypes[key]:
             return torch.from_numpy(array)
         return to_leaf(array if self.dtypes[key] else deepcopy(array), self.dtypes[key])
-
-    def copies(self, keys: Iterable[Key], at: Any = ...) -> dict[Key, Any]:
-        return {key: self.get(key, at) for key in keys}
 
     def tensordict(self, values: dict[Key, Any], at: Any = ...) -> TensorDict:
         data = nest(values, self._shape(at), self.groups, timed=False)
@@ -188,16 +185,17 @@ class Step:
                 self.classes[key] = type(level)
         return out
 
-    def update(self, values: Mapping[Key, Any], at: Any = ...) -> None:
-        """`set` for each value, with a short cut for arrays that fit as they are."""
-        arrays, dtypes = self.arrays, self._numpy_dtypes
+    def update(self, values: Mapping[Key, Any], at: Any = ..., rows: Any = ...) -> None:
+        """Store the `rows` of arrays, quickly if they fit as they are. Here `at` cannot be a mask."""
+        arrays = self.arrays
         for key, value in values.items():
-            if dtypes.get(key):
-                target = arrays[key] if at is ... else arrays[key][at]
-                if value.dtype is target.dtype and value.shape == target.shape:
-                    arrays[key][at] = value
-                    continue
-            self.set(key, value, at)
+            if key not in arrays:
+                self.set(key, value, at)
+                continue
+            target = arrays[key] if at is ... else arrays[key][at]
+            if not self._numpy_dtypes[key] or value.dtype is not target.dtype or value.shape != target.shape:
+                value = self._converted(key, value, at)
+            target[rows] = value if rows is ... else value[rows]
 
     def set(self, key: Key, value: Any, at: Any = ...) -> None:
         """Store a tensor, an array or a non-tensor entry."""
@@ -213,15 +211,10 @@ class Step:
             if _is_numeric(value):
                 self.add(key, torch.as_tensor(value).dtype, value.shape[len(self._shape(at)) :])
             else:
-                self.add(key, None, self._group(key))
-        self.arrays[key][at] = self.converted(key, value, at)
+                self.add(key, None, self.groups.get(key[:-1], ()))
+        self.arrays[key][at] = self._converted(key, value, at)
 
-    def put(self, key: Key, value: np.ndarray, at: Any = ...) -> None:
-        """Store an array of numbers under a key that is there."""
-        target = self.arrays[key]
-        target[at] = fitted(key, value, target[at].shape, target.dtype)
-
-    def converted(self, key: Key, value: Any, at: Any = ...) -> np.ndarray:
+    def _converted(self, key: Key, value: Any, at: Any = ...) -> np.ndarray:
         """The value as it is stored. Objects are copied, since their owner may go on changing them."""
         target, expected = self.arrays[key][at], self.dtypes[key]
         if _is_numeric(value) != (expected is not None):
@@ -231,9 +224,6 @@ class Step:
         elif expected is torch.bfloat16:
             value = to_numpy(torch.as_tensor(value).to(expected))
         return fitted(key, value, target.shape, target.dtype)
-
-    def _group(self, key: Key) -> tuple[int, ...]:
-        return self.groups.get(key[:-1], ())
 
     def _shape(self, at: Any) -> tuple[int, ...]:
         if at is ...:

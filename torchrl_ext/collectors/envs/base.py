@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable
+from collections import Counter
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,23 +17,54 @@ Mask = np.ndarray  # bool, one entry per env of the group, flat
 Beat = Callable[[], None] | None  # called before each of several env calls
 
 
-class Driver(ABC):
-    """Steps envs into a `Step`: it reads the actions there, and writes the keys under "next"."""
+class Layer:
+    """Steps envs, itself or through `parts`. What it does not do itself, it passes on to those."""
 
-    name: str
-    specs: EnvBase  # the group as one TorchRL env, for its specs
-    partial = False  # `step` can leave some envs out
-    resets_on_next_step = False  # an ended env is reset by the group's next step, and `reset` comes after that
-    fixed_seeds: frozenset[Hashable] = frozenset()  # of envs that cannot be seeded again, each with its task
+    def __init__(self, parts: Sequence[Any] = ()) -> None:
+        self.parts = parts
+        # An ended env is reset by the group's next step, and `reset` comes after that.
+        self.resets_on_next_step: bool = any(part.resets_on_next_step for part in parts)
+
+    @property
+    def name(self) -> str:
+        if len(self.parts) == 1:
+            return self.parts[0].name
+        return ", ".join(f"{count} x {name}" for name, count in Counter(part.name for part in self.parts).items())
+
+    def notes(self) -> list[str]:
+        """What is traced, and what is on a slow path and why."""
+        return [note for part in self.parts for note in part.notes()]
 
     def attach(self, step: Step, beat: Beat, member: int | None = None) -> None:
         """Work on `step`, or on one member's part of it."""
         self.data, self.beat = step, beat
         self.at = ... if member is None else (member, ...)
+        self._moves = -1  # those of the step, when its arrays were last looked up
+        for part in self.parts:
+            part.attach(step, beat, member)
 
-    @abstractmethod
     def seed(self, seed: int, static: bool) -> int:
         """Seed the envs as `EnvBase.set_seed` does, and return the next seed."""
+        for part in self.parts:
+            seed = part.seed(seed, static)
+        return seed
+
+    def refresh(self) -> None:
+        """Called between steps when someone else may have changed the envs or their transforms."""
+        for part in self.parts:
+            part.refresh()
+
+
+class Driver(Layer, ABC):
+    """Steps envs into a `Step`: it reads the actions there, and writes the keys under "next"."""
+
+    partial = False  # `step` can leave some envs out
+    fixed_seeds: frozenset[Hashable] = frozenset()  # of envs that cannot be seeded again, each with its task
+    samplers: Sequence[Any] = ()  # the action leaves that no spec can draw
+
+    def __init__(self, specs: EnvBase, parts: Sequence[Any] = ()) -> None:
+        super().__init__(parts)
+        self.specs = specs  # the group as one TorchRL env
 
     @abstractmethod
     def start(self) -> None:
@@ -51,56 +83,30 @@ class Driver(ABC):
         return
 
     def describe(self) -> str:
-        """The name for `repr`, with whatever is on a slow path and why. It can change as transforms are traced."""
-        return self.name
+        """For `repr`. It can change as transforms are traced."""
+        notes = "; ".join(dict.fromkeys(self.notes()))
+        return f"{self.name} ({notes})" if notes else self.name
 
-    def refresh(self) -> None:
-        """Called between steps when someone else may have changed the envs or their transforms."""
-        return
-
-    def random_actions(self) -> dict[Key, Any]:
+    def draw(self) -> dict[Key, Any]:
+        """Actions from the specs."""
         return leaves(self.specs.rand_action())
 
-    def rows(self, key: Key) -> np.ndarray:
-        """A view of this driver's part of an array, with one row an env, for envs along at most one dimension."""
-        array = self.data.arrays[key][self.at]
-        return array if self.specs.batch_size else array[None]
+    def random_actions(self) -> dict[Key, Any]:
+        actions = self.draw()
+        for leaf in self.samplers:
+            actions[leaf.key] = leaf.sample(self.data.size).reshape(self.data.arrays[leaf.key].shape)
+        return actions
 
 
 class Decorator(Driver):
     """A driver that adds something to another."""
 
     def __init__(self, inner: Driver) -> None:
-        self.inner, self.name, self.specs, self.partial = inner, inner.name, inner.specs, inner.partial
-        self.resets_on_next_step = inner.resets_on_next_step
-
-    def attach(self, step: Step, beat: Beat, member: int | None = None) -> None:
-        super().attach(step, beat, member)
-        self.inner.attach(step, beat, member)
-
-    def seed(self, seed: int, static: bool) -> int:
-        return self.inner.seed(seed, static)
-
-    def start(self) -> None:
-        self._call(self.inner.start)
-
-    def reset(self, ended: Mask) -> None:
-        self._call(self.inner.reset, ended)
-
-    def step(self, active: Mask | None) -> None:
-        self._call(self.inner.step, active)
-
-    def _call(self, method: Callable[..., None], *args: Any) -> None:
-        method(*args)
+        super().__init__(inner.specs, [inner])
+        self.inner, self.partial = inner, inner.partial
 
     def carry(self) -> None:
         self.inner.carry()
 
-    def describe(self) -> str:
-        return self.inner.describe()
-
-    def refresh(self) -> None:
-        self.inner.refresh()
-
-    def random_actions(self) -> dict[Key, Any]:
-        return self.inner.random_actions()
+    def draw(self) -> dict[Key, Any]:
+        return self.inner.draw()

@@ -29,8 +29,8 @@ from torchrl_ext.batch import DONE, DONE_NAMES, Key, as_key
 from torchrl_ext.collectors.envs import state
 from torchrl_ext.collectors.envs.base import Driver
 from torchrl_ext.collectors.envs.general import GroupDriver, TorchRLDriver
-from torchrl_ext.collectors.envs.known import Added, is_known, is_per_env, peel, primed_values, same_settings
-from torchrl_ext.collectors.envs.sources import DriverSource, EnvSource, Source, SourceDriver, Stack
+from torchrl_ext.collectors.envs.known import Added, as_built, is_known, is_per_env, peel, primed_values, same_settings
+from torchrl_ext.collectors.envs.sources import DriverSource, EnvSource, Source, SourceDriver, Stack, groups_of
 from torchrl_ext.collectors.envs.transformed import Transformed
 from torchrl_ext.collectors.protocol.messages import Settings
 from torchrl_ext.collectors.step import Step
@@ -121,9 +121,8 @@ class _Chooser:
             return self.gym.driver(raws, env, primed, self.settings)
         source = self._source(env)
         if isinstance(source, EnvSource):
-            return TorchRLDriver(env, peel(env)[0], source.why)
-        added = type(env) is TransformedEnv and type(env.transform) is Added
-        return SourceDriver(source, env, (env.base_env if added else env).rand_action)  # which an `ActionMask` masks
+            return TorchRLDriver(env, source.why, self.settings.rows_may_be_short)
+        return SourceDriver(source, env, as_built(env))
 
     def _source(self, env: EnvBase, may_fuse: bool = True) -> Source:
         if raws := self._direct(env):
@@ -142,7 +141,7 @@ class _Chooser:
             return fused
         parts = [self._source(member, may_fuse) for member in members]
         slow = [part for part in parts if isinstance(part, EnvSource)]
-        return EnvSource(env, slow[0].why) if slow else Stack(parts, env)
+        return EnvSource(env, slow[0].why) if slow else Stack(env, parts)
 
     def _direct(self, env: EnvBase) -> list[Raw]:
         """The gymnasium envs, if one driver can step them all in place of `env`."""
@@ -162,7 +161,7 @@ class _Chooser:
         if primed[0] is not None and all(own == primed[0] for own in primed) and (raws := self._alike(cores)):
             return self.gym.driver(raws, SpecsOnly.like(envs[0], (len(envs),)), primed[0], self.settings)
         fused = None if self.settings.wait_reset else self._fused(envs)
-        return SourceDriver(fused, fused.env, fused.env.rand_action) if fused else None
+        return SourceDriver(fused, fused.env, fused.env) if fused else None
 
     def _fused(self, envs: Sequence[EnvBase]) -> Transformed | None:
         """Envs whose transforms are alike, under one copy of those."""
@@ -187,9 +186,7 @@ class _Chooser:
 
     def _is_callers(self, env: EnvBase) -> bool:
         """Whether the caller can change transforms of this env at any time."""
-        if type(env) is TransformedEnv and type(env.transform) is Added:
-            env = env.base_env
-        return self.settings.in_place and isinstance(env, TransformedEnv)
+        return self.settings.in_place and isinstance(as_built(env), TransformedEnv)
 
 
 def _cores(env: EnvBase) -> list[tuple[EnvBase, list[Transform]]]:
@@ -207,8 +204,10 @@ def _obstacle(env: EnvBase) -> str | None:
         return "it changes steps after they are taken, or resets within them"
     if type(core) is SerialEnv and not keeps_reset_rows(core):
         return "its SerialEnv has no buffers"
-    if core.batch_size != env.batch_size or (core.batch_size and not core.batch_locked):
+    may_shrink = core.batch_size and not core.batch_locked and not all(map(is_known, transforms))  # by skipping envs
+    if core.batch_size != env.batch_size or may_shrink:
         return "its batch size is not fixed"
+    groups = []
     for own in (core, env):
         if own.device is not None and own.device.type != "cpu":
             return f"it is on {own.device}"
@@ -216,8 +215,11 @@ def _obstacle(env: EnvBase) -> str | None:
             step, flags = Step(own), {as_key(key) for key in own.done_keys}
         except ValueError:
             return "its specs have dynamic shapes"
-        if step.groups or step.classes or not flags <= {(name,) for name in DONE_NAMES}:
-            return "it has groups of agents, tensorclasses or done keys of its own"
+        if step.classes or not flags <= {(name,) for name in DONE_NAMES}:
+            return "it has tensorclasses or done keys of its own"
         if step.arrays[DONE].shape != (*step.shape, 1):
             return "it has several done flags for one env"
-    return None
+        if step.groups and None in step.dtypes.values():
+            return "it has groups of agents and non-tensor data"
+        groups.append(groups_of(step))
+    return None if groups[0] == groups[1] else "its transforms regroup its agents"

@@ -5,17 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import numpy as np
-import torch
 from gymnasium.vector import SyncVectorEnv
 from torchrl.envs import EnvBase
 
 from torchrl_ext._private import INFO_READERS
 from torchrl_ext.batch import Key
-from torchrl_ext.collectors.envs.base import Decorator, Driver
+from torchrl_ext.collectors.envs.base import Decorator, Driver, Mask
 from torchrl_ext.collectors.envs.gym import GymDriver
 from torchrl_ext.collectors.envs.infos import InfoDriver, InfoKeysDriver
-from torchrl_ext.collectors.envs.spaces import Leaf
 from torchrl_ext.collectors.envs.unwrap import Raw, bare, unwrapped
 from torchrl_ext.collectors.envs.vector import VectorDriver
 from torchrl_ext.collectors.protocol.messages import Settings
@@ -51,10 +48,9 @@ def completed(driver: Driver, raws: Sequence[Raw], settings: Settings) -> Driver
             patches.append((vars(raw.wrapper), INFO_READERS, [*raw.wrapper.info_dict_reader, *raw.latest]))
     if patches and not isinstance(driver, (GymDriver, VectorDriver)):
         driver = _Patched(driver, patches)
-    if sampled := raws[0].sampled_actions():
-        driver = _Sampling(driver, sampled)
     if defaults := {key: value for key, value in settings.info_keys.items() if key not in raws[0].reported}:
         driver = InfoKeysDriver(driver, [own for raw in raws for own in raw.latest], defaults)
+    driver.samplers = raws[0].sampled_actions()
     driver.fixed_seeds = frozenset().union(*(raw.fixed_seeds() for raw in raws))
     return driver
 
@@ -65,6 +61,15 @@ class _Patched(Decorator):
     def __init__(self, inner: Driver, patches: Sequence[tuple[dict[str, Any], str, Any]]) -> None:
         super().__init__(inner)
         self._patches = patches
+
+    def start(self) -> None:
+        self._call(self.inner.start)
+
+    def reset(self, ended: Mask) -> None:
+        self._call(self.inner.reset, ended)
+
+    def step(self, active: Mask | None) -> None:
+        self._call(self.inner.step, active)
 
     def _call(self, method: Callable[..., None], *args: Any) -> None:
         before = [(attributes, name, attributes.get(name)) for attributes, name, _ in self._patches]
@@ -77,20 +82,3 @@ class _Patched(Decorator):
                 attributes[name] = value
                 if value is None:
                     del attributes[name]
-
-
-class _Sampling(Decorator):
-    """Draws the random actions that no spec describes from their own spaces."""
-
-    def __init__(self, inner: Driver, leaves: Sequence[Leaf]) -> None:
-        super().__init__(inner)
-        self._leaves = leaves
-
-    def random_actions(self) -> dict[Key, Any]:
-        actions = self.inner.random_actions()
-        for leaf in self._leaves:
-            leaf.space.seed(int(torch.randint(1 << 31, ())))
-            samples = [leaf.space.sample() for _ in range(self.data.size)]
-            stacked = np.fromiter(samples, object) if leaf.array is None else np.stack(samples)
-            actions[leaf.key] = stacked.reshape(self.data.arrays[leaf.key].shape)
-        return actions

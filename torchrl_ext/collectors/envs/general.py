@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
-from torchrl.envs import EnvBase, Transform
+from torchrl.envs import EnvBase, ParallelEnv
 
-from torchrl_ext._private import SpecsOnly, set_unchecked, step_includes_reset
-from torchrl_ext.batch import DONE_NAMES, Key, as_key
+from torchrl_ext._private import SpecsOnly, set_unchecked, step_as_base, step_includes_reset
+from torchrl_ext.batch import DONE_NAMES, Key, as_key, nest
 from torchrl_ext.collectors.envs.base import Beat, Driver, Mask
-from torchrl_ext.collectors.step import Step
+from torchrl_ext.collectors.envs.known import peel
+from torchrl_ext.collectors.step import Step, leaves
+
+_STEPPING = ("step", "step_mdp", "_step_mdp", "_step_proc_data")
+_STEPPING_AND_RESETTING = ("step_and_maybe_reset", "_step_and_maybe_reset", "_compiled_step_and_maybe_reset")
 
 
 class TorchRLDriver(Driver):
@@ -20,13 +24,19 @@ class TorchRLDriver(Driver):
 
     name = "torchrl"
 
-    def __init__(self, env: EnvBase, transforms: Sequence[Transform], why: str) -> None:
-        self.env = self.specs = env
-        self._why = why
-        self._device = env.device
-        self._whole = step_includes_reset(env, transforms)
+    def __init__(self, env: EnvBase, why: str, rows_may_be_short: bool) -> None:
+        super().__init__(env)
+        self.env, self._why, self._device = env, why, env.device
+        # A `ParallelEnv` only saves a message that way, and would hold a last step back during its reset.
+        resets_apart = rows_may_be_short and type(env) is ParallelEnv
+        steps_and_resets = _overrides(env, _STEPPING_AND_RESETTING) and not resets_apart
+        self._whole = steps_and_resets or step_includes_reset(env, peel(env)[0])
+        self._plain = not _overrides(env, _STEPPING) and not env.run_type_checks
         done_keys = [as_key(key) for key in env.done_keys]
         self._nested_done = [] if ("done",) in done_keys else done_keys
+
+    def notes(self) -> list[str]:
+        return [self._why]
 
     def seed(self, seed: int, static: bool) -> int:
         return self.env.set_seed(seed, static_seed=static)
@@ -41,87 +51,97 @@ class TorchRLDriver(Driver):
             self._show()
 
     def step(self, active: Mask | None) -> None:
-        env, current = self.env, self._current
-        for key in self.data.outputs:
-            value = self.data.get(key, self.at)
+        env, current, data = self.env, self._current, self.data
+        for key in data.outputs:
+            value = data.get(key, self.at)
             set_unchecked(current, key, value if self._device is None else value.to(self._device))
         if self._whole:
             stepped, self._current = env.step_and_maybe_reset(current)
+            following = data.leaves(stepped.get("next"), ("next",))
+        elif self._plain and data.sealed and not data.classes:
+            following = self._step_plainly()
         else:
             stepped = env.step(current)
             self._current = env.step_mdp(stepped)
-        self.data.write(stepped.get("next"), ("next",), self.at)
-        for name in DONE_NAMES if self._nested_done else ():
-            flag = torch.zeros(*env.batch_size, 1, dtype=torch.bool)
+            following = data.leaves(stepped.get("next"), ("next",))
+        for key, value in following.items():
+            data.set(key, value, self.at)
+        if self._nested_done:
+            self._join_flags()
+
+    def _step_plainly(self) -> dict[Key, Any]:
+        """`step` and `step_mdp`, without their look-ups in the specs, which take as long as a small env does."""
+        following = leaves(step_as_base(self.env, self._current), ("next",))
+        values = leaves(self._current)
+        following = {key: values.pop(key) for key in list(values) if key[0] == "next"} | following
+        if missing := [key for key in self.data.rewards if key not in following]:
+            raise KeyError(f"the env's step gave no {missing}")
+        for key in self.data.carried:
+            if ("next", *key) in following:
+                values[key] = following[("next", *key)]
+        self._current = nest(values, self.env.batch_size, self.data.groups, timed=False, device=self._device)
+        return following
+
+    def _join_flags(self) -> None:
+        """An env that has done flags only in its groups ends when any of them does."""
+        arrays, shape = self.data.arrays, self.env.batch_size
+        for name in DONE_NAMES:
+            joined = np.zeros((*shape, 1), bool)
             for key in self._nested_done:
                 if key[-1] == name:
-                    flag |= stepped.get(("next", *key)).reshape(*env.batch_size, -1).any(-1, True).cpu()
-            self.data.set(("next", name), flag, self.at)
+                    joined |= arrays[("next", *key)][self.at].reshape(*shape, -1).any(-1, keepdims=True)
+            arrays["next", name][self.at] = joined
 
     def carry(self) -> None:
         if self._whole:
             self._show()
-
-    def describe(self) -> str:
-        return f"{self.name} ({self._why})"
 
     def _show(self) -> None:
         self.data.write(self._current, at=self.at)
         self.data.hold(self.at)
 
 
+def _overrides(env: EnvBase, names: Sequence[str]) -> bool:
+    return any(vars(env).get(own, getattr(type(env), own, None)) is not getattr(EnvBase, own, None) for own in names)
+
+
 class GroupDriver(Driver):
     """Envs that share a policy call but each need a driver of their own."""
 
     def __init__(self, members: Sequence[Driver]) -> None:
-        if any(member.resets_on_next_step for member in members):
+        super().__init__(SpecsOnly.like(members[0].specs, (len(members),)), members)
+        if self.resets_on_next_step:
             raise ValueError("this VectorEnv cannot reset its envs one by one, so it needs envs_per_worker=1")
-        self.members = members
-        self.name = f"{len(members)} x {members[0].name}"
-        self.specs = SpecsOnly.like(members[0].specs, (len(members),))
         self.partial = not members[0].specs.batch_size
 
     def attach(self, step: Step, beat: Beat, member: int | None = None) -> None:
-        super().attach(step, beat)
-        for index, driver in enumerate(self.members):
+        self.data, self.beat = step, beat
+        for index, driver in enumerate(self.parts):
             driver.attach(step, beat, index)
 
-    def seed(self, seed: int, static: bool) -> int:
-        for member in self.members:
-            seed = member.seed(seed, static)
-        return seed
-
     def start(self) -> None:
-        for member in self.members:
+        for member in self.parts:
             self._call(member.start)
 
     def reset(self, ended: Mask) -> None:
-        for member, own in zip(self.members, ended.reshape(len(self.members), -1)):
+        for member, own in zip(self.parts, ended.reshape(len(self.parts), -1)):
             if own.any():
                 self._call(member.reset, own)
 
     def step(self, active: Mask | None) -> None:
-        for index, member in enumerate(self.members):
+        for index, member in enumerate(self.parts):
             if active is None or active[index]:
                 self._call(member.step, None)
 
     def carry(self) -> None:
-        for member in self.members:
+        for member in self.parts:
             member.carry()
 
-    def describe(self) -> str:
-        counts = Counter(member.describe() for member in self.members)
-        return ", ".join(f"{count} x {description}" for description, count in counts.items())
-
-    def refresh(self) -> None:
-        for member in self.members:
-            member.refresh()
-
-    def random_actions(self) -> dict[Key, Any]:
-        drawn: list[Any] = [member.random_actions() for member in self.members]
+    def draw(self) -> dict[Key, Any]:
+        drawn = [member.draw() for member in self.parts]
         return {key: torch.stack([actions[key] for actions in drawn]) for key in drawn[0]}
 
-    def _call(self, method: Callable[..., None], *args: Any) -> None:
+    def _call(self, method: Any, *args: Any) -> None:
         if self.beat:
             self.beat()
         method(*args)

@@ -14,10 +14,10 @@ from torchrl.envs import EnvBase
 
 from torchrl_ext._private import next_seed
 from torchrl_ext.batch import DONE, DONE_NAMES, IS_INIT, REWARD, TERMINATED, TRUNCATED, Key, as_key
-from torchrl_ext.collectors.envs.base import Beat, Driver, Mask
+from torchrl_ext.collectors.envs.base import Driver, Mask
 from torchrl_ext.collectors.envs.spaces import Leaf
 from torchrl_ext.collectors.envs.unwrap import Raw
-from torchrl_ext.collectors.step import Step, fitted
+from torchrl_ext.collectors.step import fitted
 
 _NUMBERS = frozenset({float, int, np.float32, np.float64})
 
@@ -32,7 +32,8 @@ class RawDriver(Driver):
     seeds_at_once = False  # seeding takes a reset, which may be slow: it waits for `start` unless others use the envs
 
     def __init__(self, raws: Sequence[Raw], specs: EnvBase, primed: Mapping[Key, Any]) -> None:
-        self.raws, self.raw, self.specs, self.primed = raws, raws[0], specs, primed
+        super().__init__(specs)
+        self.raws, self.raw, self.primed = raws, raws[0], primed
         for raw in raws:
             raw.driven = True
         self.latest = [own for raw in raws for own in raw.latest]
@@ -40,11 +41,11 @@ class RawDriver(Driver):
         self._as_wrapper = self.raw.is_vector and self.raw.wrapper is not None
         self._action_specs = [(as_key(key), spec) for key, spec in specs.full_action_spec.items(True, True)]
         self._seeds: Sequence[int] = ()  # those that have not reached the envs yet
-        self._moves = -1
 
-    def attach(self, step: Step, beat: Beat, member: int | None = None) -> None:
-        super().attach(step, beat, member)
-        self._moves = -1
+    def rows(self, key: Key) -> np.ndarray:
+        """A view of this driver's part of an array, with one row an env."""
+        array = self.data.arrays[key][self.at]
+        return array if self.specs.batch_size else array[None]
 
     def bind(self) -> None:
         """Look the arrays up once, and not in every step."""
@@ -72,7 +73,7 @@ class RawDriver(Driver):
     def apply_seeds(self) -> None:
         """A reset of its own, as in `GymWrapper.set_seed`, so that a seed gives the same episodes."""
 
-    def random_actions(self) -> dict[Key, Any]:
+    def draw(self) -> dict[Key, Any]:
         """The draws of `rand_action`, in a third of its time."""
         return {key: spec.rand() for key, spec in self._action_specs}
 

@@ -52,6 +52,11 @@ class Added(rl.Compose):
     """The transforms that the collector puts around an env, for the policy or for `max_frames_per_traj`."""
 
 
+def as_built(env: rl.EnvBase) -> rl.EnvBase:
+    """The env without the collector's own transforms."""
+    return env.base_env if type(env) is rl.TransformedEnv and type(env.transform) is Added else env
+
+
 def flatten(transform: rl.Transform) -> list[rl.Transform]:
     if type(transform) in (rl.Compose, Added):
         return [leaf for child in transform.transforms for leaf in flatten(child)]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from copy import deepcopy
 from typing import Any
 
@@ -15,7 +15,7 @@ from torchrl.envs import EnvBase
 
 from torchrl_ext._private import reset_as_base, step_as_base
 from torchrl_ext.batch import DONE, DONE_NAMES, Key, nest, to_torch
-from torchrl_ext.collectors.envs.base import Beat, Driver, Mask
+from torchrl_ext.collectors.envs.base import Beat, Driver, Layer, Mask
 from torchrl_ext.collectors.protocol.record import to_leaf
 from torchrl_ext.collectors.step import Step, leaves, to_objects
 
@@ -24,12 +24,8 @@ Values = dict[Key, Any]
 NEXT, RESET = ("next",), ("_reset",)
 
 
-class Source(ABC):
+class Source(Layer, ABC):
     """What `EnvBase._step` and `_reset` do. The caller may change the dicts that it gets, but not their arrays."""
-
-    name: str
-    resets_on_next_step = False
-    parts: Sequence[Source] = ()  # the sources that it calls
 
     @abstractmethod
     def step(self, current: Values, preset: Values) -> Values:
@@ -38,23 +34,6 @@ class Source(ABC):
     @abstractmethod
     def reset(self, request: Values) -> Values:
         """The first observation of the envs that `request[RESET]` names. Without that key, all start anew."""
-
-    def seed(self, seed: int, static: bool) -> int:
-        for part in self.parts:
-            seed = part.seed(seed, static)
-        return seed
-
-    def attach(self, beat: Beat) -> None:
-        for part in self.parts:
-            part.attach(beat)
-
-    def refresh(self) -> None:
-        for part in self.parts:
-            part.refresh()
-
-    def notes(self) -> list[str]:
-        """What is traced, and what is on a slow path and why."""
-        return list(dict.fromkeys(note for part in self.parts for note in part.notes()))
 
 
 def to_tensors(values: Values, copy: bool) -> Values:
@@ -79,15 +58,20 @@ def to_values(tensors: Any, ndim: int) -> Values:
     return values
 
 
+def groups_of(step: Step) -> dict[Key, tuple[int, ...]]:
+    """The further batch dimensions of groups of agents, at the root or under "next"."""
+    return {key[1:] if key[0] == "next" else key: shape for key, shape in step.groups.items()}
+
+
 class Form:
     """Turns values into an env's tensordicts, and back."""
 
     def __init__(self, env: EnvBase) -> None:
-        self.shape, self.device = env.batch_size, env.device
+        self.shape, self.device, self.groups = env.batch_size, env.device, groups_of(Step(env))
 
     def nest(self, tensors: Values, prefix: Key = ()) -> TensorDict:
         unprefixed = {key[1:]: value for key, value in tensors.items()} if prefix else tensors
-        return nest(unprefixed, self.shape, timed=False, device=self.device)
+        return nest(unprefixed, self.shape, self.groups, timed=False, device=self.device)
 
     def tensordict(self, values: Values, prefix: Key = ()) -> TensorDict:
         """Copies, which the code that gets them may keep or change."""
@@ -110,6 +94,7 @@ class EnvSource(Source):
     name = "torchrl"
 
     def __init__(self, env: EnvBase, why: str) -> None:
+        super().__init__()
         self.env, self.why, self.form = env, why, Form(env)
 
     def step(self, current: Values, preset: Values) -> Values:
@@ -128,29 +113,23 @@ class EnvSource(Source):
 class _Buffered(Source):
     """Keeps its results in arrays with the keys of `specs`. After a reset of some envs, the others' rows stay."""
 
-    def __init__(self, specs: EnvBase) -> None:
-        self.data = data = Step(specs)
-        self._fresh = views(data, data.observed)
-        self._following = views(data, [key for key in data.arrays if key[0] == "next"])
+    def __init__(self, specs: EnvBase, parts: Sequence[Layer]) -> None:
+        super().__init__(parts)
+        self._buffer = buffer = Step(specs)
+        self._fresh = views(buffer, buffer.observed)
+        self._following = views(buffer, [key for key in buffer.arrays if key[0] == "next"])
+
+    def attach(self, step: Step, beat: Beat, member: int | None = None) -> None:
+        super().attach(self._buffer, beat)
 
 
 class DriverSource(_Buffered):
     """Gymnasium envs. With `shows_current`, a reset gives the others' latest observations, as a vector env's does."""
 
     def __init__(self, driver: Driver, shows_current: bool) -> None:
-        super().__init__(driver.specs)
-        self.driver, self.name, self.resets_on_next_step = driver, driver.name, driver.resets_on_next_step
+        super().__init__(driver.specs, [driver])
+        self.driver = driver
         self._shown = [key for key in self._fresh if shows_current and key[0] not in DONE_NAMES]
-        self._flags = [self._following[("next", name)] for name in DONE_NAMES]
-
-    def attach(self, beat: Beat) -> None:
-        self.driver.attach(self.data, beat)
-
-    def seed(self, seed: int, static: bool) -> int:
-        return self.driver.seed(seed, static)
-
-    def refresh(self) -> None:
-        self.driver.refresh()
 
     def step(self, current: Values, preset: Values) -> Values:
         data = self.data
@@ -159,16 +138,13 @@ class DriverSource(_Buffered):
             if action.dtype is target.dtype and action.shape == target.shape and target.dtype != object:
                 target[...] = action
                 continue
-            if (
-                type(action) is np.ndarray
-                and action.dtype != target.dtype
-                and action.dtype.kind == target.dtype.kind == "f"
-            ):
-                data.add(key, torch.from_numpy(action).dtype, target.shape[len(data.shape) :])  # passed on as it is
+            floats = type(action) is np.ndarray and action.dtype.kind == target.dtype.kind == "f"
+            if floats and action.dtype != target.dtype:  # the env gets them as they are
+                data.add(key, torch.from_numpy(action).dtype, target.shape[len(data.shape) :])
             data.set(key, action)
         if b"\1" in self._following[DONE].tobytes():  # a transform has overruled an episode's end
-            for flags in self._flags:
-                flags.fill(False)
+            for name in DONE_NAMES:
+                self._following["next", name].fill(False)
         self.driver.step(None)
         return preset | self._following
 
@@ -185,10 +161,6 @@ class DriverSource(_Buffered):
 class Stack(_Buffered):
     """The members of a `SerialEnv`."""
 
-    def __init__(self, parts: Sequence[Source], specs: EnvBase) -> None:
-        super().__init__(specs)
-        self.parts, self.name = parts, f"{len(parts)} x {parts[0].name}"
-
     def step(self, current: Values, preset: Values) -> Values:
         for i, part in enumerate(self.parts):
             self._store(part.step(_row(current, i), _row(preset, i)), self._following, i)
@@ -204,9 +176,9 @@ class Stack(_Buffered):
         self.data.update({key: value for key, value in values.items() if key in wanted}, (i, ...))
 
 
-def _checks_shapes(source: Source) -> bool:
+def _checks_shapes(layer: Layer) -> bool:
     """Whether the innermost envs are held to their spaces, so that any other shape is the work of a transform."""
-    return not isinstance(source, EnvSource) and all(map(_checks_shapes, source.parts))
+    return not isinstance(layer, EnvSource) and all(map(_checks_shapes, layer.parts))
 
 
 def _row(values: Values, i: int) -> Values:
@@ -214,20 +186,12 @@ def _row(values: Values, i: int) -> Values:
 
 
 class SourceDriver(Driver):
-    """Moves a source's values into the step."""
+    """Moves a source's values into the step. Random actions come from `sampled`, which an `ActionMask` may mask."""
 
-    def __init__(self, source: Source, specs: EnvBase, draw: Callable[[], TensorDictBase]) -> None:
-        self.source, self.specs, self.name, self._draw = source, specs, source.name, draw
-        self.resets_on_next_step = source.resets_on_next_step
+    def __init__(self, source: Source, specs: EnvBase, sampled: EnvBase) -> None:
+        super().__init__(specs, [source])
+        self.source, self._sampled = source, sampled
         self._ended = np.zeros((*specs.batch_size, 1), bool)
-
-    def attach(self, step: Step, beat: Beat, member: int | None = None) -> None:
-        super().attach(step, beat, member)
-        self.source.attach(beat)
-        self._moves = -1
-
-    def seed(self, seed: int, static: bool) -> int:
-        return self.source.seed(seed, static)
 
     def start(self) -> None:
         data, fresh = self.data, self.source.reset({})
@@ -235,7 +199,6 @@ class SourceDriver(Driver):
             self._take_shapes(fresh)
         data.update(fresh, self.at)
         data.hold(self.at)
-        self._moves = -1
 
     def _take_shapes(self, fresh: Values) -> None:
         """As in TorchRL's collector, a function or transform may resize an observation without a word in the specs."""
@@ -248,24 +211,11 @@ class SourceDriver(Driver):
     def reset(self, ended: Mask) -> None:
         self._ended.reshape(-1)[:] = ended
         fresh = self.source.reset({RESET: self._ended})
-        if len(ended) == 1:
-            self.data.update(fresh, self.at)
-        else:
-            self._update_ended(fresh)
-        self.data.hold(self.at)
-
-    def _update_ended(self, fresh: Values) -> None:
-        data, at = self.data, self.at
-        places = list(zip(*self._ended[..., 0].nonzero()))
-        for key, value in fresh.items():
-            if key not in data.arrays:
-                data.set(key, value, at)  # which ignores or refuses it
-                continue
-            target = data.arrays[key][at]
-            if value.dtype is not target.dtype or value.shape != target.shape or value.dtype == object:
-                value = data.converted(key, value, at)
-            for place in places:
-                target[place] = value[place]
+        rows: Any = self._ended[..., 0].nonzero() if len(ended) > 1 else ()
+        if not rows or len(rows[0]) == 1:  # numbers are a far quicker index than arrays
+            rows = (*(own.item() for own in rows), ...)
+        self.data.update(fresh, self.at, rows)
+        self.data.hold(self.at, rows)
 
     def step(self, active: Mask | None) -> None:
         data = self.data
@@ -275,12 +225,5 @@ class SourceDriver(Driver):
             self._preset = views(data, [key for key in data.outputs if key[0] == "next"], self.at)
         data.update(self.source.step(self._current, self._preset), self.at)
 
-    def refresh(self) -> None:
-        self.source.refresh()
-
-    def describe(self) -> str:
-        notes = self.source.notes()
-        return f"{self.source.name} ({'; '.join(notes)})" if notes else self.source.name
-
-    def random_actions(self) -> dict[Key, Any]:
-        return leaves(self._draw())
+    def draw(self) -> dict[Key, Any]:
+        return leaves(self._sampled.rand_action())

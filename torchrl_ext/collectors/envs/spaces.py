@@ -85,13 +85,15 @@ class Leaf:
             value = value[name]
         if self.array is None:
             return deepcopy(np.fromiter(_unbatched(self.space, value), object) if batched else value)
+        shape = like.shape[1:]
         if batched:
             value = _batch_first(self.space, value)
-        lead, shape = like.shape[: int(batched)], like.shape[1:]
+        elif type(value) is np.ndarray and value.dtype is like.dtype and value.shape == shape and not self.one_hot:
+            return value
+        lead = like.shape[: int(batched)]
         if self.one_hot:
-            index = (
-                fitted(self.key, value, (*lead, *self.array.shape), self.start.dtype).reshape(*lead, -1) - self.start
-            )
+            choices = fitted(self.key, value, (*lead, *self.array.shape), self.start.dtype)
+            index = choices.reshape(*lead, -1) - self.start
             self._check(index)
             value = np.zeros((*lead, self.sizes.sum()), like.dtype)
             np.put_along_axis(value, index + self.sizes.cumsum() - self.sizes, 1, -1)
@@ -116,6 +118,12 @@ class Leaf:
         if space.dtype.kind != "f" and rows.dtype != space.dtype:
             return fitted(self.key, rows, (count, *space.shape), space.dtype)
         return rows.reshape(count, *space.shape).copy()
+
+    def sample(self, count: int) -> np.ndarray:
+        """Values from the space itself, which follow torch's seed."""
+        self.space.seed(int(torch.randint(1 << 31, ())))
+        samples = [self.space.sample() for _ in range(count)]
+        return np.fromiter(samples, object) if self.array is None else np.stack(samples)
 
     def _check(self, index: np.ndarray) -> None:
         if (index < 0).any() or (index >= self.sizes).any():

@@ -15,7 +15,7 @@ from torch.nn.parameter import is_lazy
 
 from torchrl_ext._private import PHASES, call_of, namespaces_of, sees_the_step_before, skipped_step
 from torchrl_ext.batch import Key, as_key
-from torchrl_ext.collectors.envs.known import Added, flatten, is_known
+from torchrl_ext.collectors.envs.known import as_built, flatten, is_known
 from torchrl_ext.collectors.envs.sources import NEXT, RESET, EnvSource, Form, Source, Values, to_tensors, to_values
 from torchrl_ext.collectors.step import leaves
 from torchrl_ext.collectors.tracing.tracer import Tracer
@@ -56,8 +56,6 @@ class _KnownRun(_Run):
         self.tracer = Tracer(self._changes, transforms, enabled=traces)
         self._arrays: list[Any] = []  # those of the last call, and their keys, shapes and dtypes
         self._signature: list[Any] = []
-        self._tensors: Values | None = None  # views of those arrays
-        self._has_objects = False  # which have no such views
         self._context: list[Key] = []
         self._values: list[Key] = []
         self._dropped: list[Key] = []  # keys of `_values` that the transforms remove
@@ -86,17 +84,14 @@ class _KnownRun(_Run):
         given = context | values
         # Most sources fill the same arrays in every call, which is quicker to see than that they are alike.
         if len(given) != len(self._arrays) or not all(map(is_, given.values(), self._arrays)):
-            self._arrays, self._tensors = list(given.values()), None
+            self._arrays = list(given.values())
             signature = [(key, value.shape, value.dtype) for key, value in given.items()]
             if signature != self._signature:
                 self._signature, self._context, self._values = signature, list(context), list(values)
-                self._has_objects = any(value.dtype == object for value in self._arrays)
                 self.tracer.restart()
         changes = self.tracer.run(given)
         if changes is None:
-            if self._tensors is None or self._has_objects:
-                self._tensors = to_tensors(given, copy=False)
-            changes = to_values(self.tracer.call(self._tensors), len(self.form.shape))
+            changes = to_values(self.tracer.call(to_tensors(given, copy=False)), len(self.form.shape))
         for key in self._dropped:
             del values[key]
         values.update(changes)
@@ -149,12 +144,16 @@ class Transformed(Source):
 
     def __init__(self, env: rl.TransformedEnv, make_base: Callable[[rl.EnvBase], Source], traces: bool) -> None:
         self.env, self.form, self.traces = env, Form(env), traces
-        joined = type(env.transform) is Added and type(env.base_env) is rl.TransformedEnv
+        joined = as_built(env) is not env and type(env.base_env) is rl.TransformedEnv
         self._layers = [env.base_env, env] if joined else [env]
         self.base = make_base(self._layers[0].base_env)
-        self.parts, self.resets_on_next_step = [self.base], self.base.resets_on_next_step
+        super().__init__([self.base])
         self._plan: list[Any] = []  # for each phase, the transforms that act in it and how they are run
         self.refresh()
+
+    @property
+    def name(self) -> str:
+        return f"{self.base.name} under {self._count} transform{'' if self._count == 1 else 's'}"
 
     def refresh(self) -> None:
         super().refresh()
@@ -164,7 +163,7 @@ class Transformed(Source):
         plan = [[(own, _kind(own, phase)) for own in transforms if call_of(own, phase)] for phase in PHASES]
         if plan != self._plan:
             self._plan = plan
-            self.name = f"{self.base.name} under {len(transforms)} transform{'s' * (len(transforms) != 1)}"
+            self._count = len(transforms)
             self._inverses, self._steps, self._preparations, self._resets = runs = list(map(self._runs, PHASES, plan))
             self._all = [run for own in runs for run in own]
             self._tracers = [run.tracer for run in self._all if isinstance(run, _KnownRun)]
@@ -193,6 +192,8 @@ class Transformed(Source):
         if _PARTIAL in current and not current[_PARTIAL].all():  # a transform has asked to leave envs out
             if not current[_PARTIAL].any():
                 return preset | self.form.values(skipped_step(self.env, self.form.tensordict(current)), NEXT)
+            if not self.env.batch_locked:
+                raise ValueError("a transform that skips some of these envs must be there when the collector is made")
             base = EnvSource(self._layers[0].base_env, "")
         return _through(self._steps, current, base.step(current, preset))
 
@@ -201,7 +202,7 @@ class Transformed(Source):
         return _through(self._resets, request, self.base.reset(request))
 
     def notes(self) -> list[str]:
-        return list(dict.fromkeys([*super().notes(), *filter(None, (run.note() for run in self._all))]))
+        return super().notes() + [note for run in self._all if (note := run.note())]
 
 
 def _through(runs: Sequence[_Run], context: Values, values: Values) -> Values:

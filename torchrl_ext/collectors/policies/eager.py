@@ -79,7 +79,7 @@ class EagerPolicy(Policy):
         if not self._inputs:
             self._prepare()
         try:
-            outputs = self._outputs(self.step.copies(self._inputs, at), at)
+            outputs = self._outputs({key: self.step.get(key, at) for key in self._inputs}, at)
         except _NeedsTensordict:
             self._plain = False
             self.refresh()

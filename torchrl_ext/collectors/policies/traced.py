@@ -30,12 +30,8 @@ class TracedPolicy(EagerPolicy):
 
     def act(self, at: Any) -> None:
         arrays = self.step.arrays
-        if at is not ...:
-            tracer = self._tracers.get(int(np.count_nonzero(at)))
-            outputs = tracer.run(_Rows(arrays, at)) if tracer else None  # type: ignore[arg-type]
-        else:
-            tracer = self._tracers.get(None)
-            outputs = tracer.run(arrays) if tracer else None
+        tracer = self._tracers.get(None if at is ... else int(np.count_nonzero(at)))
+        outputs = tracer.run(arrays, at) if tracer else None
         if outputs is None:
             super().act(at)
         elif outputs is self._bound:
@@ -43,7 +39,7 @@ class TracedPolicy(EagerPolicy):
                 target[...] = value
         else:
             for key, value in outputs.items():
-                self.step.put(key, value, at)
+                self.step.set(key, value, at)
             if at is ... and self.step.sealed and all(arrays[key].dtype == outputs[key].dtype for key in outputs):
                 self._bound, self._copies = outputs, [(arrays[key], value) for key, value in outputs.items()]
 
@@ -87,13 +83,3 @@ class TracedPolicy(EagerPolicy):
 
     def restart(self, seed: int) -> None:
         self._tracers.clear()
-
-
-class _Rows:
-    """The active envs' part of each array that is asked for."""
-
-    def __init__(self, arrays: Arrays, mask: np.ndarray) -> None:
-        self.arrays, self.mask = arrays, mask
-
-    def __getitem__(self, key: Any) -> np.ndarray:
-        return self.arrays[key][self.mask]

@@ -43,7 +43,8 @@ class Session:
         self.inputs, self.outputs = builder.inputs, {f"out{i}": value for i, value in enumerate(outputs)}
         self.fixed = {name: value for name, value in self.inputs.items() if value.root in fixed}
         self._model = builder.model(self.outputs)
-        heavy = sum(value.example.nbytes for value in self.inputs.values()) > _LEAST_BYTES_FOR_THREADS
+        touched = [*self.inputs.values(), *(value for node in nodes for value in node.outputs)]
+        heavy = sum(value.example.nbytes for value in touched) > _LEAST_BYTES_FOR_THREADS
         self._threads = torch.get_num_threads() if heavy else 1
         self._session = _load(self._model.SerializeToString(), {}, self._threads)
         if self.fixed:

@@ -106,10 +106,10 @@ class Program:
 
         return call
 
-    def compute(self, arrays: Mapping[Key, np.ndarray]) -> bool:
+    def compute(self, arrays: Mapping[Key, np.ndarray], at: Any = ...) -> bool:
         """False if the call would have taken another path, or raised."""
         for key, buffer in self._inputs:
-            buffer[...] = arrays[key]
+            buffer[...] = arrays[key] if at is ... else arrays[key][at]
         try:
             for step in self._steps:
                 step()

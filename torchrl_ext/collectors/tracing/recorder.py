@@ -41,7 +41,7 @@ _CONSTRUCTORS = ("tensor", "as_tensor", "asarray", "new_tensor", "new")
 
 
 class Recorder(TorchDispatchMode):
-    """After `recording`, either `graph` is the call or `refusal` says why it is not."""
+    """After `record`, either `graph` is the call or `refusal` says why it is not."""
 
     def __init__(self, known: Sequence[torch.Tensor]) -> None:
         super().__init__()

@@ -34,7 +34,7 @@ class Trace:
         self._locks = list({id(lock): lock for lock in locks if hasattr(lock, "acquire")}.values())
         self._same_weights, self._freeze_at = 0, _FREEZE_AFTER  # in calls
 
-    def run(self, arrays: Mapping[Key, np.ndarray]) -> Arrays | None:
+    def run(self, arrays: Mapping[Key, np.ndarray], at: Any) -> Arrays | None:
         """None, with nothing changed, if the function would take another path or raise."""
         program = self._program
         if self._exposed and [own.data_ptr() for own in self._exposed] != self._exposed_at and not self.follow_state():
@@ -42,7 +42,7 @@ class Trace:
         if self._same_weights == self._freeze_at and program.can_freeze and not program.frozen:
             program.bind(frozen=True)
         noise = _generator.get_state() if program.guards_noise else None
-        if not program.compute(arrays):
+        if not program.compute(arrays, at):
             if noise is not None:  # drawing anew would favour the noise that passes the guards
                 _generator.set_state(noise)
             return None

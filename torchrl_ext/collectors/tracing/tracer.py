@@ -83,15 +83,15 @@ class Tracer:
         """Whether it is traced, and changes no state."""
         return self._trace is not None and self._traced_calls > 0 and not self._trace.changes_state
 
-    def run(self, arrays: Mapping[Key, np.ndarray]) -> Arrays | None:
-        """The outputs, in buffers that the next call overwrites; None if this call has to be eager."""
+    def run(self, arrays: Mapping[Key, np.ndarray], at: Any = ...) -> Arrays | None:
+        """The outputs for the rows `at`, in buffers that the next call overwrites; None if it has to be eager."""
         trace = self._trace
         if not self._unchecked or trace is None:
             return None
         if trace.reads.has_guards and (change := trace.reads.changed()):
             self._start_over(change)
             return None
-        outputs = trace.run(arrays)
+        outputs = trace.run(arrays, at)
         if outputs is None:
             self._note_detour()
         else:
