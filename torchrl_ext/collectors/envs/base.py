@@ -65,6 +65,7 @@ class Driver(Layer, ABC):
     def __init__(self, specs: EnvBase, parts: Sequence[Any] = ()) -> None:
         super().__init__(parts)
         self.specs = specs  # the group as one TorchRL env
+        self.drawn_from = specs  # the env whose action spec an `ActionMask` masks
 
     @abstractmethod
     def start(self) -> None:
@@ -89,7 +90,9 @@ class Driver(Layer, ABC):
 
     def draw(self) -> dict[Key, Any]:
         """Actions from the specs."""
-        return leaves(self.specs.rand_action())
+        env = self.drawn_from
+        needs_shape = env.batch_size and not env.batch_locked
+        return leaves(env.rand_action(env.full_action_spec.zero()) if needs_shape else env.rand_action())
 
     def random_actions(self) -> dict[Key, Any]:
         actions = self.draw()

@@ -8,6 +8,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from torchrl.envs import (
+    Compose,
     EnvBase,
     InitTracker,
     SerialEnv,
@@ -97,7 +98,7 @@ class _Chooser:
             found = {core: self.gym and self.gym.unwrapped(core, chain, built) for core, chain in _cores(built)}
             raw = found.get(built)
         else:
-            raw = self.gym.bare(built)
+            raw = self.gym.bare(built, like=next(iter(self.raws.values()), None))
             found = {raw.specs: raw}
         env = raw.specs if raw and not raw.obstacle else built
         self.raws.update({env: raw} if raw else found)
@@ -122,7 +123,7 @@ class _Chooser:
         source = self._source(env)
         if isinstance(source, EnvSource):
             return TorchRLDriver(env, source.why, self.settings.rows_may_be_short)
-        return SourceDriver(source, env, as_built(env))
+        return SourceDriver(source, env)
 
     def _source(self, env: EnvBase, may_fuse: bool = True) -> Source:
         if raws := self._direct(env):
@@ -161,7 +162,7 @@ class _Chooser:
         if primed[0] is not None and all(own == primed[0] for own in primed) and (raws := self._alike(cores)):
             return self.gym.driver(raws, SpecsOnly.like(envs[0], (len(envs),)), primed[0], self.settings)
         fused = None if self.settings.wait_reset else self._fused(envs)
-        return SourceDriver(fused, fused.env, fused.env) if fused else None
+        return SourceDriver(fused, fused.env) if fused else None
 
     def _fused(self, envs: Sequence[EnvBase]) -> Transformed | None:
         """Envs whose transforms are alike, under one copy of those."""
@@ -173,7 +174,7 @@ class _Chooser:
             return None
         base = SpecsOnly.like(cores[0], (len(envs),))
         source = DriverSource(self.gym.driver(raws, base, {}, self.settings), shows_current=False)
-        copies = Added(*map(unbound_copy, chains[0]))
+        copies = Compose(*map(unbound_copy, chains[0]))
         return Transformed(TransformedEnv(base, copies), lambda _: source, self.settings.traces)
 
     def _peel(self, env: EnvBase) -> tuple[list[Transform], EnvBase]:

@@ -16,6 +16,7 @@ from torchrl.envs import EnvBase
 from torchrl_ext._private import reset_as_base, step_as_base
 from torchrl_ext.batch import DONE, DONE_NAMES, Key, nest, to_torch
 from torchrl_ext.collectors.envs.base import Beat, Driver, Layer, Mask
+from torchrl_ext.collectors.envs.known import as_built
 from torchrl_ext.collectors.protocol.record import to_leaf
 from torchrl_ext.collectors.step import Step, leaves, to_objects
 
@@ -186,11 +187,11 @@ def _row(values: Values, i: int) -> Values:
 
 
 class SourceDriver(Driver):
-    """Moves a source's values into the step. Random actions come from `sampled`, which an `ActionMask` may mask."""
+    """Moves a source's values into the step."""
 
-    def __init__(self, source: Source, specs: EnvBase, sampled: EnvBase) -> None:
+    def __init__(self, source: Source, specs: EnvBase) -> None:
         super().__init__(specs, [source])
-        self.source, self._sampled = source, sampled
+        self.source, self.drawn_from = source, as_built(specs)
         self._ended = np.zeros((*specs.batch_size, 1), bool)
 
     def start(self) -> None:
@@ -224,6 +225,3 @@ class SourceDriver(Driver):
             self._current = views(data, [key for key in data.arrays if key[0] not in ("next", "collector")], self.at)
             self._preset = views(data, [key for key in data.outputs if key[0] == "next"], self.at)
         data.update(self.source.step(self._current, self._preset), self.at)
-
-    def draw(self) -> dict[Key, Any]:
-        return leaves(self._sampled.rand_action())

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Mapping, Sequence
+from copy import copy
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -100,8 +101,13 @@ class Raw:
         return untouched and (any(leaf.shifted for leaf in leaves) or (len(leaves) == 1 and bool(leaves[0].path)))
 
 
-def bare(env: Any) -> Raw:
-    """An env of gymnasium's own, with the keys of a categorical `GymWrapper` for the spaces that one takes."""
+def bare(env: Any, like: Raw | None = None) -> Raw:
+    """An env of gymnasium's own, with the keys of a categorical `GymWrapper` for the spaces that one takes.
+
+    It shares the specs of `like` if it has the same spaces: specs take far longer to make than a small env does.
+    """
+    if like and like.wrapper is None and not like.is_vector and _spaces(env) == _spaces(like.env):
+        return Raw(env, like.observations, like.actions, copy(like.specs))
     observation_space, action_space = _single_space(env, "observation"), _single_space(env, "action")
     observations = Translation(observation_space, "pixels" if _is_image(observation_space) else "observation")
     actions = Translation(action_space, "action")
@@ -160,6 +166,10 @@ def unwrapped(wrapper: EnvBase, transforms: Sequence[Transform], outermost: EnvB
         raw.actions, raw.specs.full_action_spec = own.actions, own.specs.full_action_spec
     outermost.empty_cache()
     return raw
+
+
+def _spaces(env: Any) -> tuple[Any, ...]:
+    return isinstance(env, VectorEnv), env.observation_space, env.action_space, _reward_space(env)
 
 
 def _has_ragged_specs(env: EnvBase) -> bool:
