@@ -5,6 +5,7 @@ from functools import partial
 import pytest
 import torch
 import torchrl.envs as rl
+from gymnasium import spaces
 from tensordict import TensorDict
 from tensordict.nn import TensorDictModule
 from torchrl.data import Bounded, Categorical, Composite, NonTensor, Unbounded
@@ -13,7 +14,7 @@ from torchrl.testing.mocking_classes import EnvWithTensorClass
 
 from tests.collectors.world import CUT, MASK, take
 from tests.envs.oracle import Sampled, collect, compare
-from torchrl_ext import Collector, MultiSyncCollector
+from torchrl_ext import MultiSyncCollector
 from torchrl_ext.collectors.tracing import tracer
 
 
@@ -197,14 +198,15 @@ class Unlocked(Flock):
     batch_locked = False
 
 
-def test_a_batch_whose_size_is_not_locked():
-    def make():
-        return TransformedEnv(Unlocked((4,)), rl.StepCounter(4))
+def test_random_actions_for_a_batch_whose_size_is_not_locked():
+    compare(lambda: TransformedEnv(Unlocked((4,)), rl.StepCounter(4)), "torchrl")
 
-    compare(make, "torchrl under 1 transform")
-    env = make()
-    with Collector(env, frames_per_batch=4) as collector:
-        collector.next()
-        env.append_transform(rl.ConditionalSkip(lambda td: torch.arange(4) < 2))
-        with pytest.raises(Exception, match="skips some of these envs"):
-            collector.next()
+
+def test_envs_of_one_worker_keep_their_own_spaces():
+    class Told(Sampled):
+        def step(self, action):
+            return self.observe(), float(action), False, False, {}
+
+    starts = iter([5, 5, 7])
+    batch, _ = collect(lambda: Told(action_space=spaces.Discrete(1, start=next(starts))), 2, envs_per_worker=3)
+    assert batch["next", "reward"][..., 0].tolist() == [[5, 5], [5, 5], [7, 7]]

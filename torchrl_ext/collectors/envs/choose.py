@@ -205,8 +205,7 @@ def _obstacle(env: EnvBase) -> str | None:
         return "it changes steps after they are taken, or resets within them"
     if type(core) is SerialEnv and not keeps_reset_rows(core):
         return "its SerialEnv has no buffers"
-    may_shrink = core.batch_size and not core.batch_locked and not all(map(is_known, transforms))  # by skipping envs
-    if core.batch_size != env.batch_size or may_shrink:
+    if core.batch_size != env.batch_size or (core.batch_size and not core.batch_locked):
         return "its batch size is not fixed"
     groups = []
     for own in (core, env):

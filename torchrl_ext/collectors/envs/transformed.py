@@ -192,8 +192,6 @@ class Transformed(Source):
         if _PARTIAL in current and not current[_PARTIAL].all():  # a transform has asked to leave envs out
             if not current[_PARTIAL].any():
                 return preset | self.form.values(skipped_step(self.env, self.form.tensordict(current)), NEXT)
-            if not self.env.batch_locked:
-                raise ValueError("a transform that skips some of these envs must be there when the collector is made")
             base = EnvSource(self._layers[0].base_env, "")
         return _through(self._steps, current, base.step(current, preset))
 
