@@ -8,6 +8,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from torchrl.envs import (
+    Compose,
     EnvBase,
     InitTracker,
     SerialEnv,
@@ -29,8 +30,8 @@ from torchrl_ext.batch import DONE, DONE_NAMES, Key, as_key
 from torchrl_ext.collectors.envs import state
 from torchrl_ext.collectors.envs.base import Driver
 from torchrl_ext.collectors.envs.general import GroupDriver, TorchRLDriver
-from torchrl_ext.collectors.envs.known import Added, is_known, is_per_env, peel, primed_values, same_settings
-from torchrl_ext.collectors.envs.sources import DriverSource, EnvSource, Source, SourceDriver, Stack
+from torchrl_ext.collectors.envs.known import Added, as_built, is_known, is_per_env, peel, primed_values, same_settings
+from torchrl_ext.collectors.envs.sources import DriverSource, EnvSource, Source, SourceDriver, Stack, groups_of
 from torchrl_ext.collectors.envs.transformed import Transformed
 from torchrl_ext.collectors.protocol.messages import Settings
 from torchrl_ext.collectors.step import Step
@@ -97,7 +98,7 @@ class _Chooser:
             found = {core: self.gym and self.gym.unwrapped(core, chain, built) for core, chain in _cores(built)}
             raw = found.get(built)
         else:
-            raw = self.gym.bare(built)
+            raw = self.gym.bare(built, like=next(iter(self.raws.values()), None))
             found = {raw.specs: raw}
         env = raw.specs if raw and not raw.obstacle else built
         self.raws.update({env: raw} if raw else found)
@@ -121,9 +122,8 @@ class _Chooser:
             return self.gym.driver(raws, env, primed, self.settings)
         source = self._source(env)
         if isinstance(source, EnvSource):
-            return TorchRLDriver(env, peel(env)[0], source.why)
-        added = type(env) is TransformedEnv and type(env.transform) is Added
-        return SourceDriver(source, env, (env.base_env if added else env).rand_action)  # which an `ActionMask` masks
+            return TorchRLDriver(env, source.why, self.settings.rows_may_be_short)
+        return SourceDriver(source, env)
 
     def _source(self, env: EnvBase, may_fuse: bool = True) -> Source:
         if raws := self._direct(env):
@@ -142,7 +142,7 @@ class _Chooser:
             return fused
         parts = [self._source(member, may_fuse) for member in members]
         slow = [part for part in parts if isinstance(part, EnvSource)]
-        return EnvSource(env, slow[0].why) if slow else Stack(parts, env)
+        return EnvSource(env, slow[0].why) if slow else Stack(env, parts)
 
     def _direct(self, env: EnvBase) -> list[Raw]:
         """The gymnasium envs, if one driver can step them all in place of `env`."""
@@ -162,7 +162,7 @@ class _Chooser:
         if primed[0] is not None and all(own == primed[0] for own in primed) and (raws := self._alike(cores)):
             return self.gym.driver(raws, SpecsOnly.like(envs[0], (len(envs),)), primed[0], self.settings)
         fused = None if self.settings.wait_reset else self._fused(envs)
-        return SourceDriver(fused, fused.env, fused.env.rand_action) if fused else None
+        return SourceDriver(fused, fused.env) if fused else None
 
     def _fused(self, envs: Sequence[EnvBase]) -> Transformed | None:
         """Envs whose transforms are alike, under one copy of those."""
@@ -174,7 +174,7 @@ class _Chooser:
             return None
         base = SpecsOnly.like(cores[0], (len(envs),))
         source = DriverSource(self.gym.driver(raws, base, {}, self.settings), shows_current=False)
-        copies = Added(*map(unbound_copy, chains[0]))
+        copies = Compose(*map(unbound_copy, chains[0]))
         return Transformed(TransformedEnv(base, copies), lambda _: source, self.settings.traces)
 
     def _peel(self, env: EnvBase) -> tuple[list[Transform], EnvBase]:
@@ -187,9 +187,7 @@ class _Chooser:
 
     def _is_callers(self, env: EnvBase) -> bool:
         """Whether the caller can change transforms of this env at any time."""
-        if type(env) is TransformedEnv and type(env.transform) is Added:
-            env = env.base_env
-        return self.settings.in_place and isinstance(env, TransformedEnv)
+        return self.settings.in_place and isinstance(as_built(env), TransformedEnv)
 
 
 def _cores(env: EnvBase) -> list[tuple[EnvBase, list[Transform]]]:
@@ -209,6 +207,7 @@ def _obstacle(env: EnvBase) -> str | None:
         return "its SerialEnv has no buffers"
     if core.batch_size != env.batch_size or (core.batch_size and not core.batch_locked):
         return "its batch size is not fixed"
+    groups = []
     for own in (core, env):
         if own.device is not None and own.device.type != "cpu":
             return f"it is on {own.device}"
@@ -216,8 +215,11 @@ def _obstacle(env: EnvBase) -> str | None:
             step, flags = Step(own), {as_key(key) for key in own.done_keys}
         except ValueError:
             return "its specs have dynamic shapes"
-        if step.groups or step.classes or not flags <= {(name,) for name in DONE_NAMES}:
-            return "it has groups of agents, tensorclasses or done keys of its own"
+        if step.classes or not flags <= {(name,) for name in DONE_NAMES}:
+            return "it has tensorclasses or done keys of its own"
         if step.arrays[DONE].shape != (*step.shape, 1):
             return "it has several done flags for one env"
-    return None
+        if step.groups and None in step.dtypes.values():
+            return "it has groups of agents and non-tensor data"
+        groups.append(groups_of(step))
+    return None if groups[0] == groups[1] else "its transforms regroup its agents"
