@@ -264,6 +264,18 @@ def step_includes_reset(env: EnvBase, transforms: Sequence[Transform]) -> bool:
     )
 
 
+def has_own_step(env: EnvBase) -> bool:
+    return _overrides(env, "step", "step_mdp", "_step_mdp", "_step_proc_data")
+
+
+def has_own_step_and_reset(env: EnvBase) -> bool:
+    return _overrides(env, "step_and_maybe_reset", "_step_and_maybe_reset", "_compiled_step_and_maybe_reset")
+
+
+def _overrides(env: EnvBase, *names: str) -> bool:
+    return any(vars(env).get(own, getattr(type(env), own, None)) is not getattr(EnvBase, own, None) for own in names)
+
+
 def step_as_base(env: EnvBase, data: TensorDictBase) -> TensorDictBase:
     """Step the env as a `TransformedEnv` steps its base."""
     return env._complete_done(env.full_done_spec, env._step(data))

@@ -81,3 +81,14 @@ def test_a_shared_value_steers_the_envs(kind, how):
         collector.next()
         level[0] = 7
         assert collector.next()["next", "observation"].unique().tolist() == [7]
+
+
+def test_a_policy_can_hold_a_compiled_function():
+    """With some builds of numpy, the type of such a function has no module name."""
+    draw = np.random.default_rng
+
+    def act(td):
+        return td.set("action", torch.tensor(draw(0).uniform(size=1), dtype=torch.float32))
+
+    with MultiSyncCollector([rl.GymEnv("Pendulum-v1")], act, frames_per_batch=2) as collector:
+        assert collector.next()["action"].flatten().tolist() == pytest.approx([draw(0).uniform()] * 2)

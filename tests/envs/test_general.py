@@ -202,6 +202,11 @@ def test_random_actions_for_a_batch_whose_size_is_not_locked():
     compare(lambda: TransformedEnv(Unlocked((4,)), rl.StepCounter(4)), "torchrl")
 
 
+def test_a_fake_batch_for_a_batch_whose_size_is_not_locked():
+    with MultiSyncCollector([partial(Unlocked, (4,))], frames_per_batch=8, backend="inline") as collector:
+        assert collector.fake_tensordict().shape == collector.next().shape == (1, 4, 2)
+
+
 def test_envs_of_one_worker_keep_their_own_spaces():
     class Told(Sampled):
         def step(self, action):

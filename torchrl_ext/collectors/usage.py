@@ -17,8 +17,8 @@ _ENTRIES = {"forward", "__call__", "__getattr__", "__getitem__", "_modules", "_f
 _MOST_ITEMS = 256  # of a container. A longer one holds data, not code
 
 
-def is_users_module(name: str) -> bool:
-    package = name.partition(".")[0]
+def is_users_module(name: object) -> bool:
+    package = str(name).partition(".")[0]  # the `__module__` of Cython's function type is no string
     generated = package.startswith("namedtuple_")  # the constructor of a named tuple
     return package not in _TRUSTED and package not in sys.stdlib_module_names and not generated
 

@@ -9,14 +9,18 @@ import numpy as np
 import torch
 from torchrl.envs import EnvBase, ParallelEnv
 
-from torchrl_ext._private import SpecsOnly, set_unchecked, step_as_base, step_includes_reset
+from torchrl_ext._private import (
+    SpecsOnly,
+    has_own_step,
+    has_own_step_and_reset,
+    set_unchecked,
+    step_as_base,
+    step_includes_reset,
+)
 from torchrl_ext.batch import DONE_NAMES, Key, as_key, nest
 from torchrl_ext.collectors.envs.base import Beat, Driver, Mask
 from torchrl_ext.collectors.envs.known import peel
 from torchrl_ext.collectors.step import Step, leaves
-
-_STEPPING = ("step", "step_mdp", "_step_mdp", "_step_proc_data")
-_STEPPING_AND_RESETTING = ("step_and_maybe_reset", "_step_and_maybe_reset", "_compiled_step_and_maybe_reset")
 
 
 class TorchRLDriver(Driver):
@@ -29,9 +33,9 @@ class TorchRLDriver(Driver):
         self.env, self._why, self._device = env, why, env.device
         # A `ParallelEnv` only saves a message that way, and would hold a last step back during its reset.
         resets_apart = rows_may_be_short and type(env) is ParallelEnv
-        steps_and_resets = _overrides(env, _STEPPING_AND_RESETTING) and not resets_apart
+        steps_and_resets = has_own_step_and_reset(env) and not resets_apart
         self._whole = steps_and_resets or step_includes_reset(env, peel(env)[0])
-        self._plain = not _overrides(env, _STEPPING) and not env.run_type_checks
+        self._plain = not has_own_step(env) and not env.run_type_checks
         done_keys = [as_key(key) for key in env.done_keys]
         self._nested_done = [] if ("done",) in done_keys else done_keys
 
@@ -99,10 +103,6 @@ class TorchRLDriver(Driver):
     def _show(self) -> None:
         self.data.write(self._current, at=self.at)
         self.data.hold(self.at)
-
-
-def _overrides(env: EnvBase, names: Sequence[str]) -> bool:
-    return any(vars(env).get(own, getattr(type(env), own, None)) is not getattr(EnvBase, own, None) for own in names)
 
 
 class GroupDriver(Driver):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from enum import Enum, auto
 from typing import Any
@@ -405,7 +405,8 @@ def serve(pickled_spec: bytes | bytearray, channel: ParentChannel) -> None:
                     channel.sleep()
     except BaseException as error:
         if not channel.control.closing:
-            channel.send(describe(error, channel.control.phase))
+            with suppress(ConnectionError):  # the parent has gone
+                channel.send(describe(error, channel.control.phase))
     finally:
         if worker:
             worker.close()

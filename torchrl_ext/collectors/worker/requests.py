@@ -202,7 +202,8 @@ class RequestHandler:
     def _rehearse(self, own: PolicyCopy) -> Step:
         """Have a policy act on a step that is drawn from the specs."""
         policy = self._make_policy(own, replace(self.spec.settings, traces=False, compile_policy=None))
-        policy.step.write(self.driver.specs.full_observation_spec.rand().update(self.driver.specs.rand_action()))
+        specs = self.driver.specs
+        policy.step.write(specs.full_observation_spec.rand().update(specs.full_action_spec.rand()))
         for array in policy.step.arrays.values():
             np.nan_to_num(array, copy=False, posinf=1, neginf=-1)  # drawn from a half-open space
         policy.act(...)
