@@ -10,31 +10,28 @@ from tensordict import TensorDictBase
 
 from torchrl_ext.batch import Key, nest
 from torchrl_ext.replay.ingest import Origin, origins
+from torchrl_ext.replay.store.layout import MARK
 from torchrl_ext.replay.store.log import StepLog
 from torchrl_ext.replay.transfer import Transfer
-from torchrl_ext.replay.windows import gather_stacks
+from torchrl_ext.replay.windows import gather_steps
 
 
 def read_steps(log: StepLog, index: Any, prefix: Key, transfer: Transfer, replay: str) -> TensorDictBase:
     """The steps at `index`, with the keys that start with `prefix`. Needs the lock."""
-    ids = _ids_at(log, slice(None) if index is ... else index)
+    index = slice(None) if index is ... else index
+    ids = _ids_at(log, index)
     slots = ids.reshape(-1) % log.size
+    keys = {key for key in log.schema if key[: len(prefix)] == prefix} if prefix else log.schema
     with transfer.underway():
-        leaves = {
-            key: transfer.send(column[slots], log.schema[key][0])
-            for key, column in log.columns.items()
-            if key[: len(prefix)] == prefix
-        }
-        for pool in log.stacks:
-            if any(key[: len(prefix)] == prefix for key in pool.keys):
-                leaves |= gather_stacks(log, pool, pool.refs.take(slots, 0), transfer)
-    if isinstance(index, slice) or index is ...:
-        marks = log.marks[slots]
+        leaves = gather_steps(log, slots, slots, keys, transfer)
+    if isinstance(index, slice) and (not prefix or prefix not in log.schema):
+        marks = log.arrays["marks"].take(slots, 0).view(MARK)[:, 0]
         before = np.where(marks["back"], ids - marks["back"], -1)
-        origin = Origin(replay, ids, before, marks["begins"] > 0, not marks["upgraded"].any())
+        origin = Origin(replay, ids, before, marks["begins"] > 0, not np.count_nonzero(marks["upgraded"]))
         origins.update(dict.fromkeys(leaves.values(), origin))
-    steps = nest(leaves, slots.shape, log.groups, timed=False, device=transfer.device)
-    return steps if ids.ndim == 1 else steps.reshape(ids.shape)
+    if ids.ndim != 1:
+        leaves = {key: leaf.view((*ids.shape, *log.schema[key][1])) for key, leaf in leaves.items()}
+    return nest(leaves, ids.shape, log.groups, timed=False, device=transfer.device)
 
 
 def _ids_at(log: StepLog, index: Any) -> np.ndarray:
@@ -43,6 +40,8 @@ def _ids_at(log: StepLog, index: Any) -> np.ndarray:
     held: Any = log.held() if counters.holes else range(counters.tail, counters.head)
     if isinstance(index, slice):
         return held[index] if counters.holes else np.arange((part := held[index]).start, part.stop, part.step)
+    if type(index) is int and -len(held) <= index < len(held):
+        return np.array(held[index])
     array = index.numpy(force=True) if isinstance(index, torch.Tensor) else np.asarray(index)
     if array.dtype == bool:
         if array.shape not in ((len(held),), (len(held), 1)):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection
 from dataclasses import dataclass, replace
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -82,47 +83,53 @@ class Steps:
 
 def steps_of(batch: TensorDictBase, side_by_side: bool = False) -> Steps:
     """Flatten a `[..., time]` batch, or one step of each env, and drop its bubbles. The batch is left as it is."""
-    if not isinstance(batch, TensorDictBase):
+    if type(batch) is not TensorDict and not isinstance(batch, TensorDictBase):
         raise TypeError(f"A replay takes a tensordict of shape [..., time], got {type(batch)}")
-    if "time" in (names := batch.names)[:-1]:
-        batch = batch.permute(*sorted(range(batch.ndim), key=lambda dim: names[dim] == "time"))
-    timed, ndim, count = "time" in names, len(names), batch.batch_size.numel()
+    names = batch.names if (ndim := len(batch.batch_size)) else []
+    if "time" in names[:-1]:
+        batch = batch.permute(*sorted(range(ndim), key=lambda dim: names[dim] == "time"))
+    timed = "time" in names
     side_by_side = (side_by_side and not timed) or not ndim
     shape = (*batch.batch_size, 1) if side_by_side else tuple(batch.batch_size)
+    count = prod(shape)
+    leaves: dict[Key, torch.Tensor] = {}
     groups: dict[Key, tuple[int, ...]] = {}
-    leaves = _leaves(batch, (), ndim, groups)
-    arrays: Arrays = {}
+    _find_leaves(batch, (), ndim, leaves, groups)
+    arrays, schema = {}, {}
     for key, tensor in leaves.items():
         try:
             array = tensor.numpy()  # twice as fast as the general way
         except (TypeError, RuntimeError):
             array = _to_numpy(key, tensor)
+        one = array.shape[ndim:]
         if ndim != 1:
-            array = array.reshape(count, *array.shape[ndim:]) if ndim else array[None]
+            array = array.reshape(count, *one) if ndim else array[None]
         arrays[key] = array
+        if key not in NOT_STORED and key[:2] != RAISED:
+            schema[key] = tensor.dtype, one
 
     workers = arrays[WORKER_ID].reshape(count, -1)[:: shape[-1], 0].tolist() if count and WORKER_ID in arrays else []
-    real = everywhere(arrays[MASK]) if MASK in arrays else None
-    if TRAJ_IDS in arrays:  # stock preemption does not always write the mask
-        real = everywhere(arrays[TRAJ_IDS] != -1) if real is None else real & everywhere(arrays[TRAJ_IDS] != -1)
-    if real is None and count > shape[-1] > 2 and DONE in arrays:
-        real = _without_repeated_ends(arrays, shape[-1])
-    at = np.arange(count) if real is None else real.nonzero()[0]
+    at = _real_places(arrays, count, shape[-1])
     origin = cut = None
     if len(at) < count:
         keep = slice(at[0], at[-1] + 1) if len(at) and at[-1] - at[0] < len(at) else at
         arrays = {key: array[keep] for key, array in arrays.items()}
-    elif origins and shape == (count,):
+    elif shape == (count,) and origins:
         origin = next(filter(None, map(origins.get, leaves.values())), None)
     if len(at) and CUT in arrays:
         cut = arrays[CUT] = everywhere(arrays[CUT])
         arrays = undo_cuts(arrays)
-    schema = {
-        key: (leaves[key].dtype, array.shape[1:])
-        for key, array in arrays.items()
-        if key not in NOT_STORED and key[:2] != RAISED
-    }
     return Steps(arrays, schema, groups, shape, timed, side_by_side, at, cut, workers, origin)
+
+
+def _real_places(arrays: Arrays, count: int, length: int) -> np.ndarray:
+    """Where the steps that are no bubbles lie, among rows of this length."""
+    real = everywhere(arrays[MASK]) if MASK in arrays else None
+    if TRAJ_IDS in arrays:  # stock preemption does not always write the mask
+        real = everywhere(arrays[TRAJ_IDS] != -1) if real is None else real & everywhere(arrays[TRAJ_IDS] != -1)
+    elif real is None and count > length > 2 and DONE in arrays:
+        real = _without_repeated_ends(arrays, length)
+    return np.arange(count) if real is None else real.nonzero()[0]
 
 
 def _without_repeated_ends(arrays: Arrays, length: int) -> np.ndarray | None:
@@ -144,29 +151,32 @@ def _to_numpy(key: Key, tensor: torch.Tensor) -> np.ndarray:
         raise TypeError(f"Key {show(key)} cannot be stored: {error}") from None
 
 
-def _leaves(data: Any, path: Key, ndim: int, groups: dict[Key, tuple[int, ...]]) -> dict[Key, torch.Tensor]:
+def _find_leaves(data: Any, path: Key, ndim: int, leaves: dict[Key, Any], groups: dict[Key, tuple[int, ...]]) -> None:
+    """Add the tensors under `path` to `leaves`, and batch dimensions beyond the first `ndim` to `groups`."""
     plain = type(data) is TensorDict  # several times quicker than isinstance
     if not plain and (not isinstance(data, TensorDictBase) or isinstance(data, NonTensorStack)):
         raise TypeError(f"Key {show(path)} is not a tensor ({type(data).__name__}): exclude or encode it")
     if len(data.batch_size) > ndim:
         groups[path] = tuple(data.shape[ndim:])
-    if not plain and isinstance(data, LazyStackedTensorDict):  # its items() would hide what members do not share
-        inner: dict[Key, tuple[int, ...]] = {}
-        members = [_leaves(td, path, ndim - (data.stack_dim < ndim), inner) for td in data.tensordicts]
-        schemas = [{key: (t.dtype, tuple(t.shape)) for key, t in m.items()} for m in members]
-        for schema in schemas[1:]:
-            check_schema(schema, schemas[0], "another member of the lazy stack")
-        at = data.stack_dim - ndim
-        for key, shape in inner.items():
-            groups[key] = shape if at < 0 else (*shape[:at], len(members), *shape[at:])
-        return {key: torch.stack([m[key] for m in members], data.stack_dim) for key in members[0]}
-    leaves = {}
-    for name, value in entries(data):
-        if isinstance(value, torch.Tensor):
-            leaves[(*path, name)] = value
-        else:
-            leaves.update(_leaves(value, (*path, name), ndim, groups))
-    return leaves
+    if plain or not isinstance(data, LazyStackedTensorDict):
+        for name, value in entries(data):
+            if isinstance(value, torch.Tensor):
+                leaves[(*path, name)] = value
+            else:
+                _find_leaves(value, (*path, name), ndim, leaves, groups)
+        return
+    # A lazy stack's items() would hide what its members do not share.
+    inner: dict[Key, tuple[int, ...]] = {}
+    members: list[dict[Key, torch.Tensor]] = [{} for _ in data.tensordicts]
+    for member, found in zip(data.tensordicts, members):
+        _find_leaves(member, path, ndim - (data.stack_dim < ndim), found, inner)
+    schemas = [{key: (t.dtype, tuple(t.shape)) for key, t in m.items()} for m in members]
+    for schema in schemas[1:]:
+        check_schema(schema, schemas[0], "another member of the lazy stack")
+    at = data.stack_dim - ndim
+    for key, shape in inner.items():
+        groups[key] = shape if at < 0 else (*shape[:at], len(members), *shape[at:])
+    leaves.update({key: torch.stack([m[key] for m in members], data.stack_dim) for key in members[0]})
 
 
 def check_schema(got: Schema, expected: Schema, other: str = "the replay") -> None:
@@ -202,7 +212,7 @@ def rewards_of(schema: Schema) -> list[Key]:
 def everywhere(flags: np.ndarray) -> np.ndarray:
     """One bool a step: whether all of its entries are set."""
     if flags.size == len(flags):
-        return flags.reshape(-1).astype(bool, copy=False)
+        return flags.ravel().astype(bool, copy=False)
     return np.logical_and.reduce(flags.reshape(len(flags), -1), 1)
 
 

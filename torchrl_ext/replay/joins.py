@@ -5,14 +5,27 @@ from __future__ import annotations
 from collections import Counter
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import repeat, zip_longest
 from math import gcd, prod
 from typing import Any
 
 import numpy as np
 
-from torchrl_ext.batch import DONE, ENV_ROW, EPISODE_STEP, IS_INIT, TRAJ_IDS, WORKER_ID, Arrays, Key, episode_ends
+from torchrl_ext.batch import (
+    DONE,
+    ENV_ROW,
+    EPISODE_STEP,
+    IS_INIT,
+    TERMINATED,
+    TRAJ_IDS,
+    TRUNCATED,
+    WORKER_ID,
+    Arrays,
+    Key,
+    episode_ends,
+)
 from torchrl_ext.replay.ingest import STEPS_TO_NEXT, Origin, Steps, everywhere, with_next_flags
-from torchrl_ext.replay.rows import as_bytes, digest, same_bytes
+from torchrl_ext.replay.rows import as_bytes, digest, is_equal, same_bytes
 from torchrl_ext.replay.settings import Window
 
 EPISODE_IDS = (TRAJ_IDS, ("traj_ids",))  # no two envs have the same
@@ -60,8 +73,7 @@ class End:
 class Runs:
     """A write's steps split into runs: stretches of consecutive steps of one episode. Needs no lock.
 
-    `witnesses` are the observations that have been seen to change in a step and be carried over to the next. They
-    are the source's, and grow with what this write shows.
+    A run continues an earlier one if it seeks what the other offers: its names and count, and the observations seen.
     """
 
     def __init__(self, steps: Steps, observations: list[Key], source: Source, window: Window) -> None:
@@ -69,51 +81,43 @@ class Runs:
         self.steps, self.witnesses = steps, source.witnesses
         self.twins = [] if STEPS_TO_NEXT in arrays else [key for key in observations if key[-1] not in OF_THE_WEIGHTS]
         self.names = [key for key in NAMES if key in arrays]
-        self.has_ids = any(key in EPISODE_IDS for key in self.names)
-        counters = [key for key in (EPISODE_STEP, STEP_COUNT) if key in arrays]
-        self.clock = next((_numbers(arrays[key]) for key in counters if key not in self.twins), None)
-        ended = episode_ends(flagged := with_next_flags(arrays), (n,))
-        if self.clock is not None and EPISODE_STEP not in arrays and not _ticks(self.clock, ended, steps):
-            self.clock = None
-        marks = [_numbers(arrays[key]) == 0 for key in counters[:1]]
-        marks += [everywhere(arrays[IS_INIT])] if IS_INIT in arrays else []
-        begins = (marks[0] | marks[1] if len(marks) > 1 else marks[0]) if marks else None
-
+        self.has_ids = bool(self.names) and self.names[0] in EPISODE_IDS
+        ended = _ends(flagged := with_next_flags(arrays), n)
+        self.clock, begins = _clock(steps, self.twins, ended), _beginnings(arrays)
         # Without `done` or `truncated`, as in Dreamer's recipe, only the next beginning shows that an episode is over.
         self.hides_ends = begins is not None and steps.cut is None and not _shows_ends(flagged)
+        self.blind = not (self.names or self.twins) and self.clock is None
+        if steps.side_by_side and not self.names and window.columns > 1:
+            if source.width not in (None, steps.shape):
+                raise ValueError(UNSTEADY.format(prod(steps.shape), prod(source.width or ())))
+            if self.blind and steps.shape == (1,):
+                raise ValueError(ANONYMOUS)
+        # `add` keeps each env in its row, which is evidence enough.
+        self.isolated = self.blind and not steps.side_by_side
+        self.abreast = steps.shape[-1] == 1 and n == prod(steps.shape) and not (self.isolated or steps.origin)
+
         self.agrees: Arrays = {}  # for a twin: whether step i + 1 sees what step i saw next
         self.joined = np.zeros(n, bool)  # step i continues step i - 1
-        if n > 1 and steps.shape[-1] > 1:
-            self.agrees = {key: same_bytes(arrays[key][1:], arrays[("next", *key)][:-1]) for key in observations}
-            self.joined[1:] = self._join_neighbours(ended, begins, source, window)
-        firsts = (~self.joined).nonzero()[0]
-        self.firsts: list[int] = firsts.tolist()
-        self.stops = [*self.firsts[1:], n]
-        self._at: Any = slice(None) if len(firsts) == n else firsts
-        last = self._at if len(firsts) == n else np.array(self.stops) - 1
-        self.rows = [place // steps.shape[-1] for place in steps.places[self._at].tolist()]
-        self.ended: list[bool] = ended[last].tolist()
-
-        # A run continues an earlier one if it seeks what the other offers: a name, and the observations seen.
-        self.seeks: list[Any]
-        self.offers: list[Any]
-        if steps.origin:
-            self._follow_origin(steps.origin, last, begins)
+        seeking = [arrays[key] for key in self.names]
+        offering = seeking.copy()
+        if self.clock is not None:
+            seeking.append(self.clock + 0)
+            offering.append(self.clock + 1)
+        for key in self.twins:
+            seeking.append(arrays[key])
+            offering.append(arrays[("next", *key)])
+        if n == 1 or steps.shape[-1] == 1:  # each step is a run
+            self.firsts = self.lasts = np.arange(n)
+            self.seeking, self.offering = seeking, [array.copy() for array in offering]
+            self.ended, self.begins = ended, begins
             return
-        self.seeks, self.offers = self._signatures(self._at, (), 0), self._signatures(last, ("next",), 1)
-        if begins is not None:
-            self.fresh: list[bool] = begins[self._at].tolist()  # it begins an episode, unless it continues one
-            self.seeks = [None if fresh else sought for fresh, sought in zip(self.fresh, self.seeks)]
-        else:
-            self._guess_beginnings()
-        self.offers = [None if over else offer for over, offer in zip(self.ended, self.offers)]
-        if steps.side_by_side and not self.names and window.columns > 1 and source.width not in (None, steps.shape):
-            raise ValueError(UNSTEADY.format(prod(steps.shape), prod(source.width or ())))
-        if not (self.names or self.twins or self.clock is not None):
-            if steps.shape == (1,) and steps.side_by_side and window.columns > 1:
-                raise ValueError(ANONYMOUS)
-            if not steps.side_by_side:  # whereas `add` keeps each env in its row
-                self.seeks = self.offers = [None] * len(firsts)
+        self.agrees = {key: same_bytes(arrays[key][1:], arrays[("next", *key)][:-1]) for key in observations}
+        self.joined[1:] = self._join_neighbours(ended, begins, source, window)
+        self.firsts = (~self.joined).nonzero()[0]
+        self.lasts = np.concatenate([self.firsts[1:], [n]]) - 1
+        self.seeking = [array[self.firsts] for array in seeking]
+        self.offering = [array[self.lasts] for array in offering]
+        self.ended, self.begins = ended[self.lasts], None if begins is None else begins[self.firsts]
 
     def _join_neighbours(
         self, ended: np.ndarray, begins: np.ndarray | None, source: Source, window: Window
@@ -132,7 +136,7 @@ class Runs:
             named &= same_bytes(arrays[key][1:], arrays[key][:-1])
 
         heard = [key for key in self.twins if key in self.witnesses or (self.agrees[key] & named).any()]
-        self.witnesses.update(key for key in heard if key not in self.witnesses and self._moves(key))
+        self.witnesses.update(key for key in heard if key not in self.witnesses and self.moves(key))
         vouched = steps.timed or self.has_ids or self.clock is not None
         if vouched and named.any():
             source.has_compared = True
@@ -144,48 +148,66 @@ class Runs:
         if vouched:
             return joined
         doubted = (possible if joined.any() and ended.any() else named) & ~joined
-        blind = len(steps.shape) > 1 and rows[0] != rows[-1] and not (self.names or self.twins)
-        if not blind and doubted.sum() < max(joined.sum(), 1):
+        unproven = self.blind and rows[0] != rows[-1]
+        if not unproven and np.count_nonzero(doubted) < max(np.count_nonzero(joined), 1):
             return joined
         if window.columns > 1:
             raise ValueError(AMBIGUOUS.format(list(steps.shape)))
         return np.zeros_like(joined)
 
-    def _moves(self, key: Key) -> bool:
-        return not same_bytes(self.steps.arrays[key], self.steps.arrays[("next", *key)]).all()
+    def moves(self, key: Key) -> bool:
+        """Whether this twin changes in some step."""
+        return not is_equal(self.steps.arrays[key], self.steps.arrays[("next", *key)])
 
-    def _signatures(self, at: Any, side: Key, ticks: int) -> list[Any]:
-        arrays, nothing = self.steps.arrays, [()] * len(self.rows)
-        names = [_hashable(arrays[key][at]) for key in self.names]
-        if self.clock is not None:
-            names.append([step + ticks for step in self.clock[at].tolist()])
-        seen = [_hashable(arrays[side + key][at]) for key in self.twins]
-        return list(zip(zip(*names) if names else nothing, zip(*seen) if seen else nothing))
+    def rows(self) -> list[int]:
+        return (self.steps.places[self.firsts] // self.steps.shape[-1]).tolist()
 
-    def _guess_beginnings(self) -> None:
-        """For data that does not mark them. What follows an end in its row is one, unless it is known elsewhere."""
-        self.fresh, places = [True] * len(self.rows), self.steps.places
-        for run, first in enumerate(self.firsts[1:], 1):
-            if self.rows[run] == self.rows[run - 1]:
-                self.fresh[run] = bool(places[first] == places[first - 1] + 1)
-                if self.ended[run - 1] and not (self.names or self.is_distinct):
-                    self.seeks[run] = None
+    def _signatures(self, evidence: list[np.ndarray], wanted: np.ndarray) -> list[Any]:
+        """For each run that is `wanted`, its names and count, and what it sees. For the others None."""
+        if self.isolated:
+            return [None] * len(wanted)
+        values, split = [_hashable(array) for array in evidence], len(evidence) - len(self.twins)
+        names, seen = (zip(*part) if part else repeat(()) for part in (values[:split], values[split:]))
+        return [signature if wants else None for wants, signature in zip(wanted.tolist(), zip(names, seen))]
 
-    def _follow_origin(self, origin: Origin, last: Any, begins: np.ndarray | None) -> None:
-        begins = origin.begins if begins is None or origin.knows_envs else origin.begins & begins
-        self.twins, self.has_ids, self.fresh = [], True, begins[self._at].tolist()
-        ends = zip(origin.ids[last].tolist(), self.ended)
-        sought = zip(origin.before[self._at].tolist(), self.fresh)
-        self.seeks, self.offers = (
-            [((origin.replay, step, over or self.hides_ends), ()) for step, over in side] for side in (sought, ends)
-        )
+    def _stored_signatures(self, origin: Origin, ids: np.ndarray, over: np.ndarray) -> list[Any]:
+        return [((origin.replay, *step), ()) for step in zip(ids.tolist(), (over | self.hides_ends).tolist())]
+
+    def offers(self) -> list[Any]:
+        if origin := self.steps.origin:
+            return self._stored_signatures(origin, origin.ids[self.lasts], self.ended)
+        return self._signatures(self.offering, ~self.ended)
+
+    def seeks(self) -> tuple[list[Any], np.ndarray]:
+        """What each run seeks; and whether it begins an episode, unless it finds that."""
+        if origin := self.steps.origin:
+            fresh = origin.begins[self.firsts]
+            if self.begins is not None and not origin.knows_envs:
+                fresh &= self.begins
+            return self._stored_signatures(origin, origin.before[self.firsts], fresh), fresh
+        if self.begins is not None:
+            return self._signatures(self.seeking, ~self.begins), self.begins
+        # Beginnings are not marked. What follows an end in its row is one, unless it is known elsewhere.
+        places, (fresh, wanted) = self.steps.places, np.ones((2, len(self.firsts)), bool)
+        if len(fresh) > 1 and self.steps.shape[-1] > 1:
+            starts, stops = places[self.firsts[1:]], places[self.lasts[:-1]]
+            same_row = starts // self.steps.shape[-1] == stops // self.steps.shape[-1]
+            fresh[1:] = ~same_row | (starts == stops + 1)
+            if (follows_end := same_row & self.ended[:-1]).any() and not (self.names or self.is_distinct):
+                wanted[1:] = ~follows_end
+        return self._signatures(self.seeking, wanted), fresh
 
     @cached_property
     def is_distinct(self) -> bool:
         """Whether observations vary enough to tell steps apart by themselves: none of a fair number recurs."""
-        if not self.twins or self.joined.sum() < 8:
+        if not self.twins or np.count_nonzero(self.joined) < 8:
             return False
-        return len(set(zip(*(_hashable(self.steps.arrays[key]) for key in self.twins)))) == len(self.steps)
+        seen = []
+        for key in self.twins:
+            seen.append(_hashable(self.steps.arrays[key]))
+            if len(set(seen[-1])) == len(self.steps):
+                return True
+        return len(set(zip(*seen))) == len(self.steps)
 
     @cached_property
     def may_change_rows(self) -> bool:
@@ -193,35 +215,56 @@ class Runs:
 
     @cached_property
     def moving(self) -> list[bool]:
-        return [key in self.witnesses or self._moves(key) for key in self.twins]
+        return [key in self.witnesses or self.moves(key) for key in self.twins]
+
+    def share_names(self) -> bool:
+        names = list(zip(*map(_hashable, self.offering[: len(self.names)])))
+        return len(set(names)) < len(names)
 
     def are_padded_episodes(self) -> bool:
         """Whether each row is one whole episode of an env that nothing names, as from stock's `trajs_per_batch`."""
         steps, rows = self.steps, prod(self.steps.shape[:-1])
         unnamed = self.has_ids and not any(key in ENV_NAMES for key in self.names)
-        return unnamed and len(steps) < prod(steps.shape) and len(self.rows) == rows > 1 and all(self.ended)
+        return unnamed and len(steps) < prod(steps.shape) and len(self.firsts) == rows > 1 and bool(self.ended.all())
 
-    def lanes(self, period: int) -> list[tuple[Any, int]]:
-        """The env that each run seems to belong to: its names, and its place among the rows of its worker.
-
-        Rows that lie `period` apart are the same env's, as in a stack of batches.
-        """
-        arrays, rows = self.steps.arrays, [row % period for row in self.rows] if period else self.rows
-        keys = [key for key in self.names if key in ENV_NAMES]
-        if not keys:
+    def lanes(self, rows: list[int]) -> list[tuple[Any, int]]:
+        """The env that each run seems to belong to: its names, and its place among the rows of its worker."""
+        envs = {key: _hashable(array) for key, array in zip(self.names, self.offering) if key in ENV_NAMES}
+        if not envs:
             return [((), row) for row in rows]
         ranks = [0] * (max(rows) + 1)
-        if keys == [WORKER_ID]:
+        if envs.keys() == {WORKER_ID}:
             seen: Counter[Any] = Counter()
             for row, worker in enumerate(self.steps.workers[: len(ranks)]):
                 ranks[row], seen[worker] = seen[worker], seen[worker] + 1
-        return list(zip(zip(*(_hashable(arrays[key][self._at]) for key in keys)), (ranks[row] for row in rows)))
+        return list(zip(zip(*envs.values()), (ranks[row] for row in rows)))
 
 
-def _ticks(clock: np.ndarray, ended: np.ndarray, steps: Steps) -> bool:
-    """Whether a user's count counts steps along the rows. One that mostly does not is no evidence."""
+def _ends(arrays: Arrays, count: int) -> np.ndarray:
+    """`episode_ends`, three times as fast for the many writes that end nothing."""
+    flags = [arrays[key] for key in (DONE, TERMINATED, TRUNCATED) if key in arrays]
+    if flags and not any(map(np.count_nonzero, flags)):
+        return np.zeros(count, bool)
+    return episode_ends(arrays, (count,))
+
+
+def _clock(steps: Steps, twins: list[Key], ended: np.ndarray) -> np.ndarray | None:
+    """Each step's number in its episode. A user's count that mostly does not go up along the rows is no evidence."""
+    if EPISODE_STEP in steps.arrays and EPISODE_STEP not in twins:
+        return _numbers(steps.arrays[EPISODE_STEP])
+    if STEP_COUNT not in steps.arrays or STEP_COUNT in twins:
+        return None
+    clock = _numbers(steps.arrays[STEP_COUNT])
     neighbours = (np.diff(steps.places // steps.shape[-1]) == 0) & ~ended[:-1]
-    return bool(2 * np.count_nonzero(neighbours & (np.diff(clock) == 1)) >= np.count_nonzero(neighbours))
+    return clock if 2 * np.count_nonzero(neighbours & (np.diff(clock) == 1)) >= np.count_nonzero(neighbours) else None
+
+
+def _beginnings(arrays: Arrays) -> np.ndarray | None:
+    """Whether each step begins an episode, if the data marks that."""
+    begins = everywhere(arrays[IS_INIT]) if IS_INIT in arrays else None
+    if (count := arrays.get(EPISODE_STEP, arrays.get(STEP_COUNT))) is None:
+        return begins
+    return _numbers(count) == 0 if begins is None else begins | (_numbers(count) == 0)
 
 
 def _shows_ends(arrays: Arrays) -> bool:
@@ -241,13 +284,18 @@ def _hashable(array: np.ndarray) -> list[Any]:
     return np.frombuffer(array.tobytes(), f"V{width}").tolist() if width else [b""] * len(array)
 
 
-@dataclass
+@dataclass(slots=True)
 class Links:
-    """For each run: the end that it comes after, if any; whether it begins an episode; and its own end."""
+    """How each step of a write is placed among those before it."""
 
-    before: list[End | None]
-    begins: list[bool]
-    ends: list[End]
+    runs: Runs
+    ids: np.ndarray
+    back: np.ndarray | int  # how many ids lower the step is that it comes after; 0 if there is none
+    begins: np.ndarray  # an episode
+    previous: np.ndarray  # the id before it in its sequence, or else its own
+    positions: np.ndarray  # in its sequence
+    unlisted: bool  # its ends are in no table of the source, since the next write will probably go on row by row
+    unbroken: bool = False  # every step sees, bit for bit, what the step before it in its row saw next
 
 
 class Source:
@@ -257,42 +305,98 @@ class Source:
     """
 
     def __init__(self) -> None:
-        self.witnesses: set[Key] = set()
+        self.witnesses: set[Key] = set()  # twins that were seen to change in a step and be carried over to the next
         self.has_compared = False  # it has seen consecutive steps, so a twin that is no witness says nothing
         self.width: tuple[int, ...] | None = None  # the shape of its latest write, if that was one step of each env
+        self._unlisted: Links | None = None  # its latest write, if the two tables below lack it
         self._open: dict[Any, dict[Any, End]] = {}  # name -> (observations, row) -> the end of an unfinished run
         self._latest: dict[Any, End] = {}  # by lane
-        self._written: dict[Any, End] = {}  # the same for the write under way
         self._mixed: dict[Any, bool] = {}  # names whose rows change envs; True if they do so within a row
         self._offers_left = MOST_COMPARED  # until evicted ends are cleared away
         self._undo: list[tuple[dict[Any, Any], Any, Any]] | None = None  # table, key, earlier value
 
     def link(self, runs: Runs, first_id: int, tail: int, cross_episodes: bool) -> Links:
         if self._undo is not None:  # a second Ctrl-C left ends whose steps may never have been written
-            self._open, self._latest = {}, {}
-        self._undo, self._written = [], {}
-        ends = list(map(End, [first_id + stop - 1 for stop in runs.stops], runs.ended))
+            self._open, self._latest, self._unlisted = {}, {}, None
+        self._undo = []
+        ids = np.arange(first_id, first_id + len(runs.joined))
+        if last := self._unlisted:
+            if runs.abreast and self._keeps_rows(runs, last, tail):
+                return self._link_rows(runs, last, ids, cross_episodes)
+            self._list(last, tail)
+        return self._link_runs(runs, ids, tail, cross_episodes)
+
+    def _keeps_rows(self, runs: Runs, last: Links, tail: int) -> bool:
+        """Whether each step plainly comes after the last one in its row, so that a search would find no other.
+
+        For one step of each env, this takes a few array operations where the search takes 3 µs an env.
+        """
+        earlier, ended = last.runs, last.runs.ended
+        if (
+            (runs.steps.shape, runs.names) != (earlier.steps.shape, earlier.names)
+            or last.ids.item(0) < tail
+            or self._mixed
+        ):
+            return False
+        if runs.begins is not None and not is_equal(runs.begins, ended):
+            return False
+        for key, sought, offered in zip_longest(runs.names, runs.seeking, earlier.offering):
+            if not is_equal(sought, offered) and (key in ENV_NAMES or not (same_bytes(sought, offered) | ended).all()):
+                return False
+        if not any(self._open.values()):
+            return True
+        self._offers_left -= 1
+        if runs.begins is None and ended.any():  # what follows an end may go on with an older run
+            return False
+        offers = enumerate(earlier.offers())
+        return not any(offer and (offer[1], row) in self._open.get(offer[0], ()) for row, offer in offers)
+
+    def _link_rows(self, runs: Runs, last: Links, ids: np.ndarray, cross_episodes: bool) -> Links:
+        begins, previous, positions = last.runs.ended, last.ids, last.positions + 1
+        beginning = np.count_nonzero(begins)
+        if beginning and not cross_episodes:
+            previous, positions[begins] = np.where(begins, ids, previous), 0
+        if beginning < len(ids) and len(self.witnesses) < len(runs.twins):
+            self.witnesses.update([key for key in runs.twins if key not in self.witnesses and runs.moves(key)])
+        return Links(runs, ids, ids.item(0) - last.ids.item(0), begins, previous, positions, True, not beginning)
+
+    def _list(self, last: Links, tail: int) -> None:
+        runs, rows = last.runs, last.runs.rows()
+        ends = map(End, last.ids.tolist(), runs.ended.tolist(), last.positions.tolist())
+        for end, offer, row, lane in zip(ends, runs.offers(), rows, runs.lanes(rows)):
+            self._offer(offer, row, end, tail)
+            self._put(self._latest, lane, end)
+
+    def _link_runs(self, runs: Runs, ids: np.ndarray, tail: int, cross_episodes: bool) -> Links:
+        """Search the open ends for each run's."""
+        (seeks, fresh), offers, rows, origin = runs.seeks(), runs.offers(), runs.rows(), runs.steps.origin
+        ends = list(map(End, ids[runs.lasts].tolist(), runs.ended.tolist()))
+        unlisted = runs.abreast and not runs.share_names()
+        chained = not unlisted and (origin or runs.names or runs.is_distinct)  # may runs continue each other?
         before: list[End | None] = []
-        at_once = len(ends) == 1 or runs.has_ids or runs.names or runs.is_distinct  # may runs continue each other?
-        for sought, offer, row, end in zip(runs.seeks, runs.offers, runs.rows, ends):
+        for sought, offer, row, end in zip(seeks, offers, rows, ends):
             before.append(sought and self._take(runs, sought, row, tail))
-            if offer and at_once:
+            if chained:
                 self._offer(offer, row, end, tail)
-        if not at_once:
-            for offer, row, end in zip(runs.offers, runs.rows, ends):
-                if offer:
-                    self._offer(offer, row, end, tail)
-        if origin := runs.steps.origin:
-            links = Links(before, runs.fresh, ends)
-            if origin.knows_envs:
-                return links
-        else:
-            links = Links(before, [fresh and not end for fresh, end in zip(runs.fresh, before)], ends)
+        if not (chained or unlisted):
+            for offer, row, end in zip(offers, rows, ends):
+                self._offer(offer, row, end, tail)
+        begins = [marked and bool(origin or not end) for marked, end in zip(fresh.tolist(), before)]
         if cross_episodes and not origin and runs.are_padded_episodes():
             raise ValueError(EPISODES_AS_ROWS)
-        self._link_episodes(runs, links, first_id, cross_episodes and not origin)
-        self.width = runs.steps.shape if runs.steps.side_by_side else None
-        return links
+        if not (origin and origin.knows_envs):
+            self._link_episodes(runs, rows, before, begins, ends, cross_episodes and not origin)
+
+        back, begun, origins = np.ones(len(ids), np.int64), np.zeros(len(ids), bool), []
+        for at, first, earlier, new, end in zip(runs.firsts.tolist(), ids[runs.firsts].tolist(), before, begins, ends):
+            position, back[at], begun[at] = 0, 0, new
+            if earlier and earlier.id >= tail:
+                back[at] = first - earlier.id
+                position = earlier.position + 1 if cross_episodes or not new else 0
+            end.position = position + end.id - first
+            origins.append(first - position)
+        positions = ids - np.array(origins).repeat(runs.lasts - runs.firsts + 1)
+        return Links(runs, ids, back, begun, ids - back * (positions > 0), positions, unlisted)
 
     def _take(self, runs: Runs, sought: Any, row: int, tail: int) -> End | None:
         name, seen = sought
@@ -302,7 +406,10 @@ class Source:
         if key not in ends:
             if len(ends) > MOST_COMPARED:
                 return None
-            keys = [key for key, end in ends.items() if end.id >= tail and self._fits(runs, name, seen, row, *key)]
+            # A witness that differs rules an end out, which is 30 times as quick to see as the rest.
+            at = next((i for i, twin in enumerate(runs.twins[: len(seen)]) if twin in self.witnesses), None)
+            keys = list(ends) if at is None else [key for key in ends if key[0][at] == seen[at]]
+            keys = [key for key in keys if ends[key].id >= tail and self._fits(runs, name, seen, row, *key)]
             if len(keys) != 1:
                 return None
             key = keys[0]
@@ -328,6 +435,8 @@ class Source:
         return supported
 
     def _offer(self, offer: Any, row: int, end: End, tail: int) -> None:
+        if not offer:
+            return
         name, seen = offer
         ends = self._open.setdefault(name, {})
         if (rival := ends.get((seen, row))) and rival.id >= tail:
@@ -335,28 +444,26 @@ class Source:
         self._put(ends, (seen, row), end)
         self._offers_left -= 1
 
-    def _link_episodes(self, runs: Runs, links: Links, first_id: int, needed: bool) -> None:
-        """Put each episode after the one that its env has just finished, as far as envs can be told apart."""
-        before, ends, rows, period = links.before, links.ends, runs.rows, 0
-        if rows[0] != rows[-1] and (
-            inside := [(end.id, row) for end, row in zip(before, rows) if end and end.id >= first_id]
-        ):
-            row_of = {end.id: row for end, row in zip(ends, rows)}
-            period = gcd(*(row - row_of[last] for last, row in inside))
-        successions, written = [], self._written
-        for run, lane in enumerate(runs.lanes(period)):
-            latest = written.get(lane) or self._latest.get(lane)
-            if before[run] is not latest and (
-                before[run] or (links.begins[run] and latest and (latest.ended or runs.hides_ends))
-            ):
-                adjacent = run > 0 and latest is ends[run - 1] and rows[run] == rows[run - 1]
-                if not before[run]:
-                    successions.append((run, lane[0], latest, adjacent))
-                elif needed and (adjacent or runs.steps.shape[-1] == 1):
+    def _link_episodes(
+        self, runs: Runs, rows: list[int], before: list[End | None], begins: list[bool], ends: list[End], needed: bool
+    ) -> None:
+        """Put each episode `before` the next of its env, as far as envs can be told apart."""
+        row_of = {end.id: row for end, row in zip(ends, rows)}
+        # Rows that lie a period apart are the same env's, as in a stack of batches.
+        period = gcd(*[row - row_of[end.id] for end, row in zip(before, rows) if end and end.id in row_of])
+        successions = []
+        for run, lane in enumerate(runs.lanes([row % period for row in rows] if period else rows)):
+            latest = self._latest.get(lane)
+            self._put(self._latest, lane, ends[run])
+            if before[run] is latest:
+                continue
+            adjacent = run > 0 and latest is ends[run - 1] and rows[run] == rows[run - 1]
+            if before[run]:
+                if needed and (adjacent or runs.steps.shape[-1] == 1):
                     raise ValueError(TANGLED)
-                else:
-                    self._put(self._mixed, lane[0], adjacent or self._mixed.get(lane[0], False))
-            written[lane] = ends[run]
+                self._put(self._mixed, lane[0], adjacent or self._mixed.get(lane[0], False))
+            elif begins[run] and latest and (latest.ended or runs.hides_ends):
+                successions.append((run, lane[0], latest, adjacent))
         for run, names, latest, adjacent in successions:
             if names not in self._mixed or (adjacent and not self._mixed[names]):
                 before[run] = latest
@@ -374,8 +481,9 @@ class Source:
                 table[key] = value
         self._undo = None
 
-    def commit(self, tail: int) -> None:
-        self._latest.update(self._written)
+    def commit(self, links: Links, tail: int) -> None:
+        self._unlisted = links if links.unlisted else None
+        self.width = links.runs.steps.shape if links.runs.steps.side_by_side else None
         if self._offers_left < 0:
             held = [
                 (name, key, end) for name, ends in self._open.items() for key, end in ends.items() if end.id >= tail

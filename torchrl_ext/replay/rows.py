@@ -13,8 +13,13 @@ _SMALL_BYTES = 2**17  # below this, the cost of a numpy call counts for more tha
 
 def as_bytes(array: np.ndarray) -> np.ndarray:
     """`[steps, bytes]`, a view where possible."""
-    rows = array.reshape(len(array), array.size // max(len(array), 1))
+    rows = array if array.ndim == 2 else array.reshape(len(array), array.size // max(len(array), 1))
     return (rows if rows.strides[1] == rows.itemsize else rows.copy()).view(np.uint8)
+
+
+def is_equal(a: np.ndarray, b: np.ndarray) -> bool:
+    """Whether all steps are the same in both, bit for bit."""
+    return a.tobytes() == b.tobytes() if a.nbytes < _SMALL_BYTES else bool(same_bytes(a, b).all())
 
 
 def same_bytes(a: np.ndarray, b: np.ndarray) -> np.ndarray:

@@ -260,13 +260,13 @@ def _choose(
 
     def copy() -> Drawn:
         shape, columns = (ids.shape, 1) if flat else (found.slots.shape, log.window.columns)
-        importance = ((weights.min() / weights) ** beta).astype(np.float32)
+        importance = (weights[weights.argmin()] / weights) ** beta
         with transfer.underway():
             leaves = (
                 gather_transitions(log, found, transfer) if flat else gather(log, found, transfer, storage.share_frames)
             )
             leaves[INDEX] = transfer.send(ids.repeat(columns).reshape(shape), None)
-            leaves[WEIGHT] = transfer.send(importance.repeat(columns).reshape(shape), None)
+            leaves[WEIGHT] = transfer.send(importance.astype(np.float32).repeat(columns).reshape(shape), None)
         return nest(leaves, shape, log.groups, timed=not flat, device=transfer.device), found.learnt
 
     tail = log.counters.tail

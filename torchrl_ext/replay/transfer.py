@@ -8,7 +8,7 @@ import threading
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import cache
 from queue import SimpleQueue
 from typing import Any
@@ -36,13 +36,14 @@ class Transfer:
         self.device, self.spare = device, spare
 
     def take(self, array: np.ndarray, index: np.ndarray) -> np.ndarray:
-        shape = (*index.shape, *array.shape[1:])
-        out = self._allocate(math.prod(shape) * array.itemsize).view(array.dtype).reshape(shape)
+        """`array[index]`, for an array whose rows are contiguous."""
+        size = index.size * math.prod(array.shape[1:]) * array.itemsize
+        if size < LEAST_RECYCLED_BYTES and not self.compact:
+            return array.take(index, 0)
+        out = self._allocate(size).view(array.dtype).reshape(*index.shape, *array.shape[1:])
         return array.take(index, 0, out, mode="clip")
 
     def _allocate(self, size: int) -> np.ndarray:
-        if size < LEAST_RECYCLED_BYTES:
-            return np.empty(size, np.uint8)
         spare = self.spare.setdefault(size, deque(maxlen=4))
         try:
             block = spare.pop()
@@ -54,12 +55,11 @@ class Transfer:
 
     def send(self, array: np.ndarray, dtype: torch.dtype | None) -> torch.Tensor:
         """`dtype` is needed for stored keys, which may have one that numpy lacks."""
-        return torch.from_numpy(array) if dtype is None else to_torch(array, dtype)
+        return to_torch(array, dtype) if dtype is torch.bfloat16 else torch.from_numpy(array)
 
-    @contextmanager
-    def underway(self) -> Iterator[None]:
+    def underway(self) -> AbstractContextManager[None]:
         """Surrounds the making of one sample, which is complete afterwards."""
-        yield
+        return nullcontext()
 
 
 class StagedTransfer(Transfer):

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -149,26 +150,44 @@ def _pad(arrays: Arrays, windows: Windows, burn_in: int, length: int) -> None:
     arrays[MASK] = valid & learning
 
 
-def _join_frames(log: StepLog, pool: FramePool, stacks: torch.Tensor) -> torch.Tensor:
-    """The inverse of `split_frames`, for `[..., frames, frame]`."""
-    shape = log.schema[pool.keys[0]][1]
-    if (outer := math.prod(shape[: pool.axis])) == 1:  # the same, in one call
-        return stacks.reshape((*stacks.shape[:-2], *shape))
-    return stacks.unflatten(-1, (outer, -1)).transpose(-2, -3).reshape((*stacks.shape[:-2], *shape))
+def _join_frames(pool: FramePool, stacks: Any, shape: tuple[int, ...]) -> Any:
+    """The inverse of `split_frames`, for an array or tensor of `[..., frames, frame]`."""
+    lead = stacks.shape[:-2]
+    if (outer := math.prod(shape[: pool.axis])) > 1:
+        stacks = stacks.reshape((*lead, pool.frames, outer, stacks.shape[-1] // outer)).swapaxes(-2, -3)
+    return stacks.reshape((*lead, *shape))
 
 
 def gather_stacks(log: StepLog, pool: FramePool, refs: np.ndarray, transfer: Transfer) -> Tensors:
     """Independent tensors for an observation and its twin."""
-    dtype, k = log.schema[pool.keys[0]][0], pool.frames
-    sides = list(zip(reversed(pool.keys), (slice(k, None), slice(k))))
-    if transfer.compact:
-        distinct, inverse = np.unique(refs, return_inverse=True)
-        frames = transfer.send(transfer.take(pool.data, distinct), dtype)
-        index = transfer.send(inverse.reshape(refs.shape).astype(np.int32), torch.int32)
-        stacks = {key: frames[index[..., side]] for key, side in sides}
-    else:
-        stacks = {key: transfer.send(transfer.take(pool.data, refs[..., side]), dtype) for key, side in sides}
-    return {key: _join_frames(log, pool, stack) for key, stack in stacks.items()}
+    (dtype, shape), k = log.schema[pool.keys[0]], pool.frames
+    sides = zip(reversed(pool.keys), (slice(k, None), slice(k)))
+    if not transfer.compact:
+        stacks = {key: transfer.take(pool.data, refs[..., side]) for key, side in sides}
+        return {key: transfer.send(_join_frames(pool, stack, shape), dtype) for key, stack in stacks.items()}
+    distinct, inverse = np.unique(refs, return_inverse=True)
+    frames = transfer.send(transfer.take(pool.data, distinct), dtype)
+    index = transfer.send(inverse.reshape(refs.shape).astype(np.int32), torch.int32)
+    return {key: _join_frames(pool, frames[index[..., side]], shape) for key, side in sides}
+
+
+def gather_steps(
+    log: StepLog, first: np.ndarray, last: np.ndarray, keys: Container[Key], transfer: Transfer
+) -> Tensors:
+    """These keys of single steps, less thinned state: "next" from the slots `last`, and the rest from `first`."""
+    out = {}
+    for key, column in log.columns.items():
+        if key in keys:
+            slots = last if key[0] == "next" else first
+            array = column[slots] if key in log.fields else transfer.take(column, slots)
+            out[key] = transfer.send(array, log.schema[key][0])
+    for pool in log.stacks:
+        if pool.keys[0] in keys or pool.keys[-1] in keys:
+            refs = pool.refs.take(first, 0)
+            if last is not first and pool.keys[-1][0] == "next":
+                refs[..., pool.frames :] = pool.refs[last, pool.frames :]
+            out |= gather_stacks(log, pool, refs, transfer)
+    return out
 
 
 def _tape(pool: FramePool, windows: Windows) -> np.ndarray | None:
@@ -185,7 +204,7 @@ def _tape(pool: FramePool, windows: Windows) -> np.ndarray | None:
 
 def _views(log: StepLog, pool: FramePool, tape: np.ndarray, transfer: Transfer) -> Tensors:
     """An observation and its twin as overlapping views of one gather."""
-    frames = transfer.send(transfer.take(pool.data, tape), log.schema[pool.keys[0]][0])
-    stacks = frames.unfold(1, pool.frames, 1).transpose(2, 3)
+    dtype, shape = log.schema[pool.keys[0]]
+    stacks = transfer.send(transfer.take(pool.data, tape), dtype).unfold(1, pool.frames, 1).transpose(2, 3)
     sides = zip(reversed(pool.keys), (stacks[:, 1:], stacks[:, :-1]))
-    return {key: _join_frames(log, pool, stack) for key, stack in sides}
+    return {key: _join_frames(pool, stack, shape) for key, stack in sides}

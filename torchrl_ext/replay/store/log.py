@@ -30,8 +30,10 @@ HASHED_AT_ONCE = 2**20  # bytes
 
 def walk(links: np.ndarray, slots: np.ndarray, count: int) -> np.ndarray:
     """`[slots, count]`: each slot and those that follow it along `links`. A sequence's end repeats."""
-    path = [slots] + [slots := links[slots] for _ in range(count - 1)]
-    return np.concatenate(path).reshape(count, -1).T
+    path = [slots]
+    for _ in range(count - 1):
+        path.append(links[path[-1]])
+    return np.array(path).T
 
 
 def is_new(path: np.ndarray) -> np.ndarray:
@@ -64,10 +66,12 @@ class StepLog:
         self.groups = {tuple(group["key"]): tuple(group["shape"]) for group in layout["groups"]}
         self.prev, self.next = arrays["prev"], arrays["next"]
         self.size = len(self.prev)
+        self._size = np.array(self.size)  # numpy takes as long to convert a number as to divide a few by it
         self.tree = SumTree([array for name, array in arrays.items() if name.removeprefix("weights.").isdigit()])
         self.negated = arrays["weights.negated"]  # a second copy, by which damage to the weights shows
         self.marks = arrays["marks"].view(MARK)[:, 0]
         self.ids, self.opens, self.checksums = self.marks["id"], self.marks["opens"], self.marks["checksum"]
+        self._mark_fields = [self.marks[name] for name in ("back", "begins", "opens", "upgraded", "id")]
         home: dict[Key, str] = {tuple(entry["key"]): entry["array"] for entry in layout["keys"]}
         self.records = arrays["records"]
         self.fields: dict[Key, slice] = {}  # the bytes of a record that hold each small key
@@ -85,6 +89,7 @@ class StepLog:
             for entry in layout["stacks"]
         ]
         self.pools: list[Pool] = [*self.stacks, *([self.states] if self.states else [])]
+        self._digests = [pool.digests for pool in self.pools]
         self.observations, self.rewards = twins(self.schema, states), rewards_of(self.schema)
         covered = [
             name for name in arrays if name.startswith(("records", "step.")) or name.endswith((".refs", ".flags"))
@@ -97,9 +102,9 @@ class StepLog:
     def slots(self, first: int, count: int) -> Slots:
         """Where these consecutive ids lie."""
         start = first % self.size
-        return (
-            slice(start, start + count) if start + count <= self.size else np.arange(start, start + count) % self.size
-        )
+        if start + count <= self.size:
+            return slice(start, start + count)
+        return np.arange(start, start + count) % self.size
 
     def held(self) -> np.ndarray:
         """The ids of the steps held, which have gaps only where damaged steps were dropped."""
@@ -155,78 +160,44 @@ class StepLog:
         """Write a chunk. It exists for others from the moment that `head` moves."""
         counters, head = self.counters, self.counters.head
         first = head + chunk.dropped
-        tail = max(counters.tail, first + len(chunk.runs.steps) - self.size)
+        tail = max(counters.tail, first + len(chunk.runs.joined) - self.size)
         try:
-            self._write(chunk, source.link(chunk.runs, first, tail, self.window.cross_episodes), first, tail)
+            links = source.link(chunk.runs, first, tail, self.window.cross_episodes)
+            self._write(chunk, links, first, tail)
         finally:
             if counters.head == head:
                 source.roll_back()
-        source.commit(tail)
+        source.commit(links, tail)
 
     def _write(self, chunk: PreparedWrite, links: Links, first: int, tail: int) -> None:
-        counters, runs, window, size = self.counters, chunk.runs, self.window, self.size
-        arrays, n = runs.steps.arrays, len(runs.steps)
-        ids, slots = np.arange(first, first + n), self.slots(first, n)
-        marks, kept, joints = self._mark(runs, links, first, tail)
-        marks["id"] = ids
-        older = [joint for joint in joints if joint[1] < first]
-        linked, targets = [step for step, _ in older], [before % size for _, before in older]
-        plans = [pool.plan(stacks, linked, targets, tail) for pool, stacks in zip(self.stacks, chunk.stacks)]
-        if self.states:
+        counters, window, arrays, ids = self.counters, self.window, chunk.runs.steps.arrays, links.ids
+        slots, own, previous = self.slots(first, len(ids)), ids % self._size, links.previous % self._size
+        opens: Any = window.stride == 1 or links.positions % window.stride == 0
+        plans = [pool.plan(stacks, links, previous, tail) for pool, stacks in zip(self.stacks, chunk.stacks)]
+        if self.states:  # a learning part keeps its own too, for the time when its burn-in has been evicted
+            kept = ((links.positions + window.burn_in) % window.stride == 0) | opens | links.begins
             plans.append(self.states.plan(arrays, kept, tail))
 
-        counters.dirty = first + n
+        counters.dirty = first + len(ids)
         self._evict(tail)
         for key, column in self.columns.items():
             column[slots] = arrays[key]
         for pool, plan in zip(self.pools, plans):
             pool.write(plan, slots, ids)
-        self.arrays["marks"][slots] = marks.view(np.uint8).reshape(n, -1)
-        self.checksums[slots] = self.hash_steps(first, n, [pool.digests for pool in self.pools]) + ids
-        prev, following = self.prev, self.next
-        prev[slots] = following[slots] = own = np.arange(slots.start, slots.stop) if isinstance(slots, slice) else slots
-        if len(runs.firsts) < n:
-            inner = runs.joined[1:]
-            prev[slots] = np.append(own[0], np.where(inner, own[:-1], own[1:]))
-            following[slots] = np.append(np.where(inner, own[1:], own[:-1]), own[-1])
-        for step, before in joints:
-            prev[(first + step) % size], following[before % size] = before % size, (first + step) % size
-        weights = marks["opens"] * (0.0 if window.cross_episodes else counters.top_weight)
-        self.tree.leaves[slots], self.negated[slots] = weights, -weights
-        counters.head = first + n
-        self.tree.refresh_between(first % size, min(first % size + n, size) - 1)
-        if first % size + n > size:
-            self.tree.refresh_between(0, (first + n - 1) % size)
+        for field, values in zip(self._mark_fields, (links.back, links.begins, opens, 0, ids)):
+            field[slots] = values
+        self.checksums[slots] = self.hash_steps(first, len(ids), self._digests) + ids
+        self.prev[slots], self.next[slots] = previous, own
+        self.next[previous] = own  # where a slot recurs, the last one stands
+        self._set_weights(slots, opens * (0.0 if window.cross_episodes else counters.top_weight))
+        counters.head = first + len(ids)
         if window.cross_episodes:
             self._set_weights(opened := self.completed_by(own), counters.top_weight)
         if window.alpha and chunk.weighed and TD_ERROR in self.columns:
             if not window.cross_episodes:
-                opened = own[weights > 0]
-            self._weigh_by_errors(opened, np.array(targets, np.int64))
+                opened = own[self.opens[slots] > 0]
+            self._weigh_by_errors(opened, previous[links.previous < first])
         counters.dirty = 0
-
-    def _mark(self, runs: Runs, links: Links, first: int, tail: int) -> tuple[Any, Any, list[tuple[int, int]]]:
-        """The new steps' marks; which keep their state; and the steps that go on a sequence, with the id before."""
-        stride, crosses = self.window.stride, self.window.cross_episodes
-        marks, kept, joints = np.zeros(len(runs.steps), MARK), np.zeros(len(runs.steps), bool), []
-        back, begun, opens, burn_in = marks["back"], marks["begins"], marks["opens"], self.window.burn_in
-        back[:], opens[:] = 1, stride == 1
-        for start, stop, before, begins, end in zip(runs.firsts, runs.stops, links.before, links.begins, links.ends):
-            position, held = 0, before and before.id >= tail
-            back[start] = first + start - before.id if before and held else 0
-            if before and held and (crosses or not begins):
-                position = before.position + 1
-                joints.append((start, before.id))
-            if begins:
-                begun[start] = 1
-            end.position = position + stop - start - 1
-            if (opening := start + -position % stride) < stop and stride > 1:
-                opens[opening:stop:stride] = 1
-            if burn_in % stride and (state := start + (-position - burn_in) % stride) < stop:
-                kept[state:stop:stride] = True
-        if self.states:  # a learning part keeps its own too, for the time when its burn-in has been evicted
-            kept |= (opens | begun) > 0
-        return marks, kept, joints
 
     def completed_by(self, slots: np.ndarray) -> np.ndarray:
         """The learning parts of the full windows that end in these slots."""
@@ -249,15 +220,14 @@ class StepLog:
             return
         if counters.holes:
             counters.holes -= int(np.count_nonzero(self.ids[gone] < 0))
-        fronts = self.next[gone]
-        fronts = fronts[self.ids[fronts] >= tail]
-        if window.cross_episodes:
-            if window.burn_in:
-                self._set_weights(walk(self.next, fronts, window.burn_in).reshape(-1), 0.0)
-        elif window.stride > 1 and not self.states and len(heirs := fronts[leaves[fronts] == 0]):
-            # What is left of a window stays drawable, with its weight.
-            weights = leaves[walk(prev, prev[heirs], min(window.stride, count))]
-            self._set_weights(heirs, weights[np.arange(len(heirs)), (weights > 0).argmax(1)])
+        fronts = self.next[gone]  # of what is left of their sequences, unless they go too
+        if window.cross_episodes and window.burn_in:
+            self._set_weights(walk(self.next, fronts[self.ids[fronts] >= tail], window.burn_in).reshape(-1), 0.0)
+        elif window.stride > 1 and not (window.cross_episodes or self.states):
+            heirs = fronts[(self.ids[fronts] >= tail) & (leaves[fronts] == 0)]
+            if len(heirs):  # what is left of a window stays drawable, with its weight
+                weights = leaves[walk(prev, prev[heirs], min(window.stride, count))]
+                self._set_weights(heirs, weights[np.arange(len(heirs)), (weights > 0).argmax(1)])
         prev[fronts] = fronts
 
     def _weigh_by_errors(self, opened: np.ndarray, continued: np.ndarray) -> None:
@@ -272,12 +242,9 @@ class StepLog:
                 errors = errors.reshape(*path.shape, -1).mean(2)
                 self._prioritize(block, to_weights(mix(errors, is_new(path), window.eta), window.alpha))
 
-    def _set_weights(self, slots: np.ndarray, weights: Any) -> None:
+    def _set_weights(self, slots: Slots, weights: Any) -> None:
         self.tree.leaves[slots], self.negated[slots] = weights, -weights
-        if len(slots) == 1:  # three times as fast
-            self.tree.refresh_between(int(slots[0]), int(slots[0]))
-        else:
-            self.tree.refresh(slots)
+        self.tree.refresh(slots)
 
     def _prioritize(self, slots: np.ndarray, weights: np.ndarray) -> None:
         self.counters.top_weight = weights.max(initial=self.counters.top_weight)

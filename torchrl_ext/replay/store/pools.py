@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from torchrl_ext.batch import Arrays, Key
-from torchrl_ext.replay.joins import Runs
+from torchrl_ext.replay.joins import Links, Runs
 from torchrl_ext.replay.rows import as_bytes, digest, same_bytes
 from torchrl_ext.replay.settings import show
 
@@ -35,7 +35,7 @@ class PoolWrite:
 
     refs: np.ndarray
     parts: list[tuple[np.ndarray, list[np.ndarray]]]  # free rows, and their content for each column
-    flags: np.ndarray | None = None
+    flags: np.ndarray | int = 0
 
 
 class Pool:
@@ -65,14 +65,19 @@ class Pool:
 
     def write(self, plan: PoolWrite, slots: Slots, ids: np.ndarray) -> None:
         for rows, contents in plan.parts:
-            for start in range(0, len(rows), self._cached_rows):  # hash each block while it is in the cache
-                block = slice(start, start + self._cached_rows)
-                for column, content in zip(self._columns, contents):
-                    column[rows[block]] = content[block]
-                self.digests[rows[block]] = _digest([content[block] for content in contents])
+            self._fill(rows, contents)
             self._cursor[0] = rows[-1] + 1
         self.refs[slots] = plan.refs
         self._users[plan.refs] = ids[:, None] + 1  # where a row recurs, the last id stands
+
+    def _fill(self, rows: np.ndarray, contents: list[np.ndarray]) -> None:
+        if len(rows) > (most := self._cached_rows):  # hash each block while it is in the cache
+            for i in range(0, len(rows), most):
+                self._fill(rows[i : i + most], [content[i : i + most] for content in contents])
+            return
+        for column, content in zip(self._columns, contents):
+            column[rows] = content
+        self.digests[rows] = _digest(contents)
 
     def used(self, slots: Slots) -> int:
         """How many rows, from the first on, hold all that these slots refer to."""
@@ -115,6 +120,8 @@ class StatePool(Pool):
 
 def split_frames(stacks: np.ndarray, frames: int, axis: int) -> np.ndarray:
     """`[steps, *shape]` stacks that were joined along `axis` of `shape`, as `[steps, frames, frame]`."""
+    if not axis:  # the same, in one call
+        return stacks.reshape(len(stacks), frames, math.prod(stacks.shape[1:]) // frames)
     outer, size = math.prod(stacks.shape[1 : 1 + axis]), math.prod(stacks.shape[1:]) // frames
     split = stacks.reshape(len(stacks), outer, frames, size // outer)
     return split.swapaxes(1, 2).reshape(len(stacks), frames, size)
@@ -158,22 +165,27 @@ class FramePool(Pool):
 
     def compare(self, runs: Runs) -> Stacks:
         """The costly part of a write, which needs no lock."""
-        *before, after = [split_frames(runs.steps.arrays[key], self.frames, self.axis) for key in self.keys]
-        follows = runs.joined.copy()
+        *twin, after = [split_frames(runs.steps.arrays[key], self.frames, self.axis) for key in self.keys]
+        follows = runs.joined
         if len(runs.firsts) < len(after):
-            follows[1:] &= runs.agrees[self.keys[0]] if before else same_bytes(after[1:, :-1], after[:-1, 1:])
-        if not before:
-            return Stacks(after[:, :-1], after, np.ones(len(after), bool), follows)
-        return Stacks(before[0], after, same_bytes(before[0][:, 1:], after[:, :-1]), follows)
+            follows = follows.copy()
+            follows[1:] &= runs.agrees[self.keys[0]] if twin else same_bytes(after[1:, :-1], after[:-1, 1:])
+        if not twin or self.frames == 1:
+            return Stacks(twin[0] if twin else after[:, :-1], after, ~np.zeros(len(after), bool), follows)
+        return Stacks(twin[0], after, same_bytes(twin[0][:, 1:], after[:, :-1]), follows)
 
-    def plan(self, stacks: Stacks, linked: list[int], linked_to: list[int], tail: int) -> PoolWrite:
-        """The write's steps `linked` continue the log's slots `linked_to`, and borrow their frames."""
+    def plan(self, stacks: Stacks, links: Links, previous: np.ndarray, tail: int) -> PoolWrite:
+        """Steps that go on from earlier writes borrow the frames of the slots `previous`."""
         k, (n, known) = self.frames, stacks.before.shape[:2]
+        if links.unbroken and self.keys[0] in links.runs.twins and np.count_nonzero(stacks.slides) == n:
+            # What the rest of this method would work out for one more step of each env, in a fifth of the time.
+            theirs, rows = self.refs.take(previous, 0), self._free_rows(n, tail)
+            refs = np.concatenate([theirs[:, k:], theirs[:, k + 1 :], rows[:, None]], 1)
+            return PoolWrite(refs, [(rows, [stacks.after[:, -1]])], SLIDES | FOLLOWS)
         refs, follows = np.empty((n, 2 * k), np.int64), stacks.follows.copy()
         before, after = refs[:, k - known : k], refs[:, k:]
-        if linked:
-            at = np.array(linked)
-            before[at] = theirs = self.refs.take(linked_to, 0)[:, 2 * k - known :]
+        if len(at := (links.previous < links.ids[0]).nonzero()[0]):
+            before[at] = theirs = self.refs.take(previous[at], 0)[:, 2 * k - known :]
             follows[at] = same_bytes(self.data.take(theirs, 0), stacks.before.take(at, 0))
         alone, jumping = (~follows).nonzero()[0], (~stacks.slides).nonzero()[0]
         rows = self._free_rows(n + len(alone) * known + len(jumping) * (k - 1), tail)
@@ -184,9 +196,8 @@ class FramePool(Pool):
                 target[which] = rows[used : used + count].reshape(len(which), -1)
                 parts.append((rows[used : used + count], [frames[which].reshape(count, -1)]))
                 used += count
-        if np.count_nonzero(
-            stacks.follows
-        ):  # from the newest frame to the oldest, each takes its row from the step before
+        if np.count_nonzero(stacks.follows):
+            # From the newest frame to the oldest, each takes its row from the step before.
             for frame in reversed(range(k)):
                 np.copyto(refs[1:, frame], after[:-1, frame], where=stacks.follows[1:])
                 if frame:

@@ -28,22 +28,23 @@ class SumTree:
         self._levels = levels
         self._nodes = [level.reshape(-1, FAN_OUT) for level in levels]
 
-    def refresh(self, slots: np.ndarray) -> None:
+    def refresh(self, slots: slice | np.ndarray) -> None:
         """Bring the sums up to date after a change to these leaves, or to others of the same nodes."""
+        if not isinstance(slots, slice) and len(slots) == 1:  # three times as fast
+            slots = slice(int(slots[0]), int(slots[0]) + 1)
         for nodes, sums in zip(self._nodes, self._levels[1:]):
-            slots = slots // FAN_OUT
-            sums[slots] = nodes.take(slots, 0).dot(_ONES)
-
-    def refresh_between(self, first: int, last: int) -> None:
-        """`refresh`, for all the leaves from `first` to `last`."""
-        for nodes, sums in zip(self._nodes, self._levels[1:]):
-            first, last = first // FAN_OUT, last // FAN_OUT
-            nodes[first : last + 1].dot(_ONES, sums[first : last + 1])
+            if not isinstance(slots, slice) and len(slots) < len(nodes):
+                slots = slots // FAN_OUT
+                sums[slots] = nodes.take(slots, 0).dot(_ONES)
+            else:
+                span = slots if isinstance(slots, slice) else slice(0, nodes.size)
+                slots = slice(span.start // FAN_OUT, -(-span.stop // FAN_OUT))
+                nodes[slots].dot(_ONES, sums[slots])
 
     def rebuild(self) -> None:
         for sums in self._levels[1:]:
             sums[:] = 0
-        self.refresh_between(0, len(self.leaves) - 1)
+        self.refresh(slice(0, len(self.leaves)))
 
     def is_consistent(self) -> bool:
         pairs = zip(self._nodes, self._levels[1:])
@@ -57,9 +58,10 @@ class SumTree:
 
         Each level has numbers of its own, so rounding never picks a weight of zero.
         """
-        sums = self._levels[-1].cumsum()
+        top = sum(len(level) > FAN_OUT * uniforms.shape[1] for level in self._levels)  # the cheapest to search whole
+        sums = self._levels[top].cumsum()
         at = sums.searchsorted(uniforms[0, :, 0] * sums[-1], "right")
-        for nodes, uniform in zip(self._nodes[-2::-1], uniforms[1:]):
+        for nodes, uniform in zip(reversed(self._nodes[:top]), uniforms[1:]):
             sums = nodes.take(at, 0).cumsum(1)
             at = at * FAN_OUT + (sums > uniform * sums[:, -1:]).argmax(1)
         return at
