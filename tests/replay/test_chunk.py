@@ -84,6 +84,7 @@ def test_add_keeps_each_env_in_its_place(keys):
         lambda replay, data: replay.extend(data[:, 0]),
         lambda replay, data: replay.extend(data.permute(1, 0)),
         lambda replay, data: replay.extend(data.exclude("observation")),
+        lambda replay, data: replay.extend(data.exclude("observation").contiguous().reshape(-1)),
         lambda replay, data: replay.add(data.exclude("observation")[0, 0]),
     ],
 )
@@ -95,6 +96,13 @@ def test_an_ambiguous_layout_is_refused_with_the_remedy(write):
     assert len(replay) == 240 and (replay.sample(50)["time"] == torch.arange(30)).all()
     write(flat := TransitionReplayBuffer(500), data)  # which needs no order
     assert len(flat)
+
+
+@pytest.mark.parametrize("envs", [1, 3])
+def test_one_row_of_a_batch_needs_no_evidence(envs):
+    replay = SequenceReplayBuffer(100, length=30, stride=30)
+    replay.extend(walk_on_a_line(envs, 30).exclude("observation").contiguous()[0])
+    assert (replay.sample(5)["time"] == torch.arange(30)).all()
 
 
 def test_a_label_that_differs_outweighs_observations_that_agree():

@@ -77,3 +77,35 @@ def test_a_count_that_runs_down_the_columns_vouches_for_nothing():
     steps["step_count"] = torch.arange(6)[:, None] + torch.tensor([0, 1, 5, 3])
     with pytest.raises(ValueError, match="last dimension"):
         SequenceReplayBuffer(100, length=3).extend(steps)
+
+
+def test_a_flattened_rollout_without_evidence_is_refused():
+    batch = SerialEnv(3, partial(GymEnv, "Pendulum-v1")).rollout(10).exclude(("next", "observation"))
+    replay = SequenceReplayBuffer(100, length=4)
+    with pytest.raises(ValueError, match="last dimension"):
+        replay.extend(batch.reshape(-1))
+    assert len(replay.extend(batch)) == 30
+
+
+def test_add_copes_with_a_loop_that_writes_each_step_into_the_same_tensors():
+    replay, steps = SequenceReplayBuffer(100, length=3, stride=3), torch.stack([walk(0, 4), walk(100, 4)])
+    step = steps[:, 0].clone()
+    for time in (0, 1, 3):
+        replay.add(step.update_(steps[:, time]))
+    assert replay.sample(200)["obs"][..., 0].unique(dim=0).tolist() == [[0, 1, 1], [3] * 3, [100, 101, 101], [103] * 3]
+
+
+def test_two_envs_that_take_turns_with_equal_observations_are_not_joined():
+    replay = SequenceReplayBuffer(100, length=2)
+    for step in walk(0, 5):
+        for env in (0, 1):
+            replay.add(step.clone().set("env", torch.tensor(env)))
+    assert not replay.sample(200)["env"].diff().any()
+
+
+def test_add_takes_an_older_episode_up_again():
+    replay, first, other = SequenceReplayBuffer(100, length=4, stride=4), walk(0, 4), walk(50, 3)
+    other["next", "done"][-1] = True
+    for step in (*first[:2], *other, *first[2:]):
+        replay.add(step)
+    assert replay.sample(100)["obs"][..., 0].unique(dim=0).tolist() == [[0, 1, 2, 3], [50, 51, 52, 52]]

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Collection
 from dataclasses import dataclass, replace
+from itertools import accumulate
 from math import prod
+from operator import mul
 from typing import Any
 
 import numpy as np
@@ -69,9 +71,19 @@ class Steps:
     cut: np.ndarray | None
     workers: list[int]  # of the batch's rows, if it names them
     origin: Origin | None
+    leaves: dict[Key, torch.Tensor]  # of the batch
 
     def __len__(self) -> int:
         return len(self.places)
+
+    def was_flattened(self) -> bool:
+        """Whether a row of the batch is a view of several rows, as after `reshape(-1)`. A copy does not show it."""
+        for leaf in self.leaves.values():
+            if (whole := leaf._base) is not None and whole.numel() == leaf.numel():
+                sizes = [size for size in whole.shape if size > 1]
+                if prod(self.shape) in list(accumulate(sizes, mul))[1:]:
+                    return True
+        return False
 
     def last(self, n: int) -> Steps:
         arrays, origin = {key: array[-n:] for key, array in self.arrays.items()}, self.origin
@@ -119,7 +131,7 @@ def steps_of(batch: TensorDictBase, side_by_side: bool = False) -> Steps:
     if len(at) and CUT in arrays:
         cut = arrays[CUT] = everywhere(arrays[CUT])
         arrays = undo_cuts(arrays)
-    return Steps(arrays, schema, groups, shape, timed, side_by_side, at, cut, workers, origin)
+    return Steps(arrays, schema, groups, shape, timed, side_by_side, at, cut, workers, origin, leaves)
 
 
 def _real_places(arrays: Arrays, count: int, length: int) -> np.ndarray:

@@ -148,7 +148,7 @@ class Runs:
         if vouched:
             return joined
         doubted = (possible if joined.any() and ended.any() else named) & ~joined
-        unproven = self.blind and rows[0] != rows[-1]
+        unproven = self.blind and (rows[0] != rows[-1] or steps.was_flattened())
         if not unproven and np.count_nonzero(doubted) < max(np.count_nonzero(joined), 1):
             return joined
         if window.columns > 1:
@@ -295,7 +295,7 @@ class Links:
     previous: np.ndarray  # the id before it in its sequence, or else its own
     positions: np.ndarray  # in its sequence
     unlisted: bool  # its ends are in no table of the source, since the next write will probably go on row by row
-    unbroken: bool = False  # every step sees, bit for bit, what the step before it in its row saw next
+    compared: bool = False  # each step that begins no episode has, bit for bit, the next twins of the one before
 
 
 class Source:
@@ -309,8 +309,10 @@ class Source:
         self.has_compared = False  # it has seen consecutive steps, so a twin that is no witness says nothing
         self.width: tuple[int, ...] | None = None  # the shape of its latest write, if that was one step of each env
         self._unlisted: Links | None = None  # its latest write, if the two tables below lack it
+        self._tail = 0  # after that write
         self._open: dict[Any, dict[Any, End]] = {}  # name -> (observations, row) -> the end of an unfinished run
         self._latest: dict[Any, End] = {}  # by lane
+        self._written: dict[Any, End] = {}  # the same for the write under way
         self._mixed: dict[Any, bool] = {}  # names whose rows change envs; True if they do so within a row
         self._offers_left = MOST_COMPARED  # until evicted ends are cleared away
         self._undo: list[tuple[dict[Any, Any], Any, Any]] | None = None  # table, key, earlier value
@@ -318,12 +320,12 @@ class Source:
     def link(self, runs: Runs, first_id: int, tail: int, cross_episodes: bool) -> Links:
         if self._undo is not None:  # a second Ctrl-C left ends whose steps may never have been written
             self._open, self._latest, self._unlisted = {}, {}, None
-        self._undo = []
+        self._undo, self._written = [], {}
         ids = np.arange(first_id, first_id + len(runs.joined))
         if last := self._unlisted:
             if runs.abreast and self._keeps_rows(runs, last, tail):
                 return self._link_rows(runs, last, ids, cross_episodes)
-            self._list(last, tail)
+            self._list(last)
         return self._link_runs(runs, ids, tail, cross_episodes)
 
     def _keeps_rows(self, runs: Runs, last: Links, tail: int) -> bool:
@@ -332,24 +334,23 @@ class Source:
         For one step of each env, this takes a few array operations where the search takes 3 µs an env.
         """
         earlier, ended = last.runs, last.runs.ended
-        if (
-            (runs.steps.shape, runs.names) != (earlier.steps.shape, earlier.names)
-            or last.ids.item(0) < tail
-            or self._mixed
-        ):
+        if runs.steps.shape != earlier.steps.shape or runs.names != earlier.names or self._mixed:
             return False
-        if runs.begins is not None and not is_equal(runs.begins, ended):
+        if last.ids.item(0) < tail or (runs.begins is not None and not is_equal(runs.begins, ended)):
             return False
+        some_ended = np.count_nonzero(ended)
         for key, sought, offered in zip_longest(runs.names, runs.seeking, earlier.offering):
-            if not is_equal(sought, offered) and (key in ENV_NAMES or not (same_bytes(sought, offered) | ended).all()):
+            excused = some_ended and key not in ENV_NAMES
+            if not ((same_bytes(sought, offered) | ended).all() if excused else is_equal(sought, offered)):
                 return False
         if not any(self._open.values()):
             return True
-        self._offers_left -= 1
-        if runs.begins is None and ended.any():  # what follows an end may go on with an older run
+        # Older runs were left unfinished. One may be a rival, or be taken up again after an episode's end.
+        self._offers_left -= len(ended)
+        if any(offer and (offer[1], row) in self._open.get(offer[0], ()) for row, offer in enumerate(earlier.offers())):
             return False
-        offers = enumerate(earlier.offers())
-        return not any(offer and (offer[1], row) in self._open.get(offer[0], ()) for row, offer in offers)
+        seeks = runs.seeks()[0] if some_ended and runs.begins is None else None
+        return not seeks or not any(self._find(runs, seeks[row], row, tail) for row in ended.nonzero()[0].tolist())
 
     def _link_rows(self, runs: Runs, last: Links, ids: np.ndarray, cross_episodes: bool) -> Links:
         begins, previous, positions = last.runs.ended, last.ids, last.positions + 1
@@ -358,27 +359,28 @@ class Source:
             previous, positions[begins] = np.where(begins, ids, previous), 0
         if beginning < len(ids) and len(self.witnesses) < len(runs.twins):
             self.witnesses.update([key for key in runs.twins if key not in self.witnesses and runs.moves(key)])
-        return Links(runs, ids, ids.item(0) - last.ids.item(0), begins, previous, positions, True, not beginning)
+        return Links(runs, ids, ids.item(0) - last.ids.item(0), begins, previous, positions, True, True)
 
-    def _list(self, last: Links, tail: int) -> None:
+    def _list(self, last: Links) -> None:
         runs, rows = last.runs, last.runs.rows()
-        ends = map(End, last.ids.tolist(), runs.ended.tolist(), last.positions.tolist())
-        for end, offer, row, lane in zip(ends, runs.offers(), rows, runs.lanes(rows)):
-            self._offer(offer, row, end, tail)
-            self._put(self._latest, lane, end)
+        ends = list(map(End, last.ids.tolist(), runs.ended.tolist(), last.positions.tolist()))
+        self._latest.update(zip(runs.lanes(rows), ends))
+        for offer, row, end in zip(runs.offers(), rows, ends):
+            self._offer(offer, row, end, self._tail)
 
     def _link_runs(self, runs: Runs, ids: np.ndarray, tail: int, cross_episodes: bool) -> Links:
         """Search the open ends for each run's."""
-        (seeks, fresh), offers, rows, origin = runs.seeks(), runs.offers(), runs.rows(), runs.steps.origin
+        (seeks, fresh), rows, origin = runs.seeks(), runs.rows(), runs.steps.origin
         ends = list(map(End, ids[runs.lasts].tolist(), runs.ended.tolist()))
         unlisted = runs.abreast and not runs.share_names()
-        chained = not unlisted and (origin or runs.names or runs.is_distinct)  # may runs continue each other?
+        offers = [] if unlisted else runs.offers()
+        chained = not unlisted and len(ends) > 1 and (origin or runs.names or runs.is_distinct)  # with each other
         before: list[End | None] = []
-        for sought, offer, row, end in zip(seeks, offers, rows, ends):
-            before.append(sought and self._take(runs, sought, row, tail))
+        for run, sought in enumerate(seeks):
+            before.append(sought and self._take(runs, sought, rows[run], tail))
             if chained:
-                self._offer(offer, row, end, tail)
-        if not (chained or unlisted):
+                self._offer(offers[run], rows[run], ends[run], tail)
+        if not chained:
             for offer, row, end in zip(offers, rows, ends):
                 self._offer(offer, row, end, tail)
         begins = [marked and bool(origin or not end) for marked, end in zip(fresh.tolist(), before)]
@@ -387,32 +389,35 @@ class Source:
         if not (origin and origin.knows_envs):
             self._link_episodes(runs, rows, before, begins, ends, cross_episodes and not origin)
 
-        back, begun, origins = np.ones(len(ids), np.int64), np.zeros(len(ids), bool), []
-        for at, first, earlier, new, end in zip(runs.firsts.tolist(), ids[runs.firsts].tolist(), before, begins, ends):
-            position, back[at], begun[at] = 0, 0, new
-            if earlier and earlier.id >= tail:
-                back[at] = first - earlier.id
-                position = earlier.position + 1 if cross_episodes or not new else 0
+        backs, origins = [], []  # the latter: the id that each run's sequence would have begun at, had it no gaps
+        for first, earlier, new, end in zip(ids[runs.firsts].tolist(), before, begins, ends):
+            held = earlier is not None and earlier.id >= tail
+            position = earlier.position + 1 if earlier and held and (cross_episodes or not new) else 0
             end.position = position + end.id - first
+            backs.append(first - earlier.id if earlier and held else 0)
             origins.append(first - position)
+        back, begun = runs.joined.astype(np.int64), np.zeros(len(ids), bool)
+        back[runs.firsts], begun[runs.firsts] = backs, begins
         positions = ids - np.array(origins).repeat(runs.lasts - runs.firsts + 1)
         return Links(runs, ids, back, begun, ids - back * (positions > 0), positions, unlisted)
 
-    def _take(self, runs: Runs, sought: Any, row: int, tail: int) -> End | None:
+    def _find(self, runs: Runs, sought: Any, row: int, tail: int) -> Any:
+        """The key of the one open end of that name which fits, if there is one."""
         name, seen = sought
-        if not (ends := self._open.get(name)):
+        if (seen, row) in (ends := self._open.get(name, {})):
+            return seen, row
+        if len(ends) > MOST_COMPARED:
             return None
-        key: Any = (seen, row)
-        if key not in ends:
-            if len(ends) > MOST_COMPARED:
-                return None
-            # A witness that differs rules an end out, which is 30 times as quick to see as the rest.
-            at = next((i for i, twin in enumerate(runs.twins[: len(seen)]) if twin in self.witnesses), None)
-            keys = list(ends) if at is None else [key for key in ends if key[0][at] == seen[at]]
-            keys = [key for key in keys if ends[key].id >= tail and self._fits(runs, name, seen, row, *key)]
-            if len(keys) != 1:
-                return None
-            key = keys[0]
+        # A witness that differs rules an end out, which is much quicker to see than the rest.
+        at = next((i for i, twin in enumerate(runs.twins[: len(seen)]) if twin in self.witnesses), None)
+        keys = list(ends) if at is None else [key for key in ends if key[0][at] == seen[at]]
+        keys = [key for key in keys if ends[key].id >= tail and self._fits(runs, name, seen, row, *key)]
+        return keys[0] if len(keys) == 1 else None
+
+    def _take(self, runs: Runs, sought: Any, row: int, tail: int) -> End | None:
+        if not (ends := self._open.get(sought[0])) or not (key := self._find(runs, sought, row, tail)):
+            return None
+        seen = sought[1]
         if len(self.witnesses) < len(seen) and any(runs.moving):
             twins = zip(runs.twins, runs.moving, seen, key[0])
             self.witnesses.update(twin for twin, moves, now, then in twins if moves and now == then)
@@ -453,8 +458,8 @@ class Source:
         period = gcd(*[row - row_of[end.id] for end, row in zip(before, rows) if end and end.id in row_of])
         successions = []
         for run, lane in enumerate(runs.lanes([row % period for row in rows] if period else rows)):
-            latest = self._latest.get(lane)
-            self._put(self._latest, lane, ends[run])
+            latest = self._written.get(lane) or self._latest.get(lane)
+            self._written[lane] = ends[run]
             if before[run] is latest:
                 continue
             adjacent = run > 0 and latest is ends[run - 1] and rows[run] == rows[run - 1]
@@ -482,7 +487,8 @@ class Source:
         self._undo = None
 
     def commit(self, links: Links, tail: int) -> None:
-        self._unlisted = links if links.unlisted else None
+        self._latest.update(self._written)
+        self._unlisted, self._tail = links if links.unlisted else None, tail
         self.width = links.runs.steps.shape if links.runs.steps.side_by_side else None
         if self._offers_left < 0:
             held = [

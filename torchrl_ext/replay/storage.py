@@ -65,6 +65,8 @@ class SequenceStorage(Storage):
         device: where samples go.
     """
 
+    _compilable = False  # read by a stock writer, before it gets to the refusal in `set`
+
     def __init__(
         self,
         max_size: int,

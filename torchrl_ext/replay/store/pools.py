@@ -177,7 +177,8 @@ class FramePool(Pool):
     def plan(self, stacks: Stacks, links: Links, previous: np.ndarray, tail: int) -> PoolWrite:
         """Steps that go on from earlier writes borrow the frames of the slots `previous`."""
         k, (n, known) = self.frames, stacks.before.shape[:2]
-        if links.unbroken and self.keys[0] in links.runs.twins and np.count_nonzero(stacks.slides) == n:
+        compared = links.compared and self.keys[0] in links.runs.twins
+        if compared and np.count_nonzero(stacks.slides) == n and not np.count_nonzero(links.begins):
             # What the rest of this method would work out for one more step of each env, in a fifth of the time.
             theirs, rows = self.refs.take(previous, 0), self._free_rows(n, tail)
             refs = np.concatenate([theirs[:, k:], theirs[:, k + 1 :], rows[:, None]], 1)
@@ -185,8 +186,9 @@ class FramePool(Pool):
         refs, follows = np.empty((n, 2 * k), np.int64), stacks.follows.copy()
         before, after = refs[:, k - known : k], refs[:, k:]
         if len(at := (links.previous < links.ids[0]).nonzero()[0]):
-            before[at] = theirs = self.refs.take(previous[at], 0)[:, 2 * k - known :]
-            follows[at] = same_bytes(self.data.take(theirs, 0), stacks.before.take(at, 0))
+            before[at], follows[at] = self.refs.take(previous[at], 0)[:, 2 * k - known :], True
+            at = at[links.begins[at]] if compared else at
+            follows[at] = same_bytes(self.data.take(before[at], 0), stacks.before[at])
         alone, jumping = (~follows).nonzero()[0], (~stacks.slides).nonzero()[0]
         rows = self._free_rows(n + len(alone) * known + len(jumping) * (k - 1), tail)
         after[:, -1] = rows[:n]
