@@ -2,8 +2,8 @@
 
 A round writes 500 steps that carry LSTM-256 state, samples 64 windows of 120 steps (40 of burn-in) from
 a full buffer, and updates their priorities. The rows after "pixels" change one thing each.
-"dreamer" samples 16 full windows of 64 steps; "transitions" draws and reprioritizes 3-step transitions; and "steps"
-writes one step of each env at a time.
+"dreamer" samples 16 full windows of 64 steps; "transitions" draws and reprioritizes 3-step transitions; "steps"
+writes one step of each env at a time; and "dqn" adds a step, draws 32 and reprioritizes them.
 Stock prioritized samplers need TorchRL's compiled extension; where it does not load, choose --contenders.
 """
 
@@ -51,6 +51,7 @@ class Workload:
     state: bool = True
     frame: tuple = (1, 84, 84)
     frames: int = 4
+    parts: int = 0  # further keys of 1, 4, 7 and more floats, as in a dict observation
 
     def chunks(self):
         """An endless stream of `[envs, chunk]` batches, or `[chunk]` for one env."""
@@ -79,6 +80,7 @@ class Workload:
             {"pixels": (self.frame, torch.uint8, self.frames)} if self.pixels else {"observation": ((17,), torch.float)}
         )
         keys |= dict.fromkeys(STATE if self.state else (), ((1, 256), torch.float))
+        keys |= {("parts", str(i)): ((1 + 3 * i,), torch.float) for i in range(self.parts)}
         for key, spec in keys.items():
             data[key], data["next", key] = observations(*spec)
         return itertools.cycle([part.squeeze(0).clone() for part in data.split(self.chunk, 1)])
@@ -239,7 +241,7 @@ def transitions(source, work, batch):
 
 
 @contextmanager
-def stepping(make, work):
+def stepping(make, work, batch=0):
     """One step of each env at a time, into a full buffer. Stock takes several envs' steps through `extend`."""
     replay, chunks = make(work), replace(work, chunk=1).chunks()
     steps = itertools.cycle([next(chunks).squeeze(-1) for _ in range(work.episode)])
@@ -247,7 +249,17 @@ def stepping(make, work):
     while replay.write_count < work.size:
         add(next(steps))
     os.sync()
-    yield partial(rate, lambda: add(next(steps)) is not None)
+    errors = torch.rand(batch, 1)
+
+    def one_round():
+        add(next(steps))
+        if batch:
+            sample = replay.sample(batch)
+            if work.alpha:
+                replay.update_tensordict_priority(sample.set("td_error", errors))
+        return 1
+
+    yield partial(rate, one_round)
 
 
 def bytes_a_step(work):
@@ -260,6 +272,7 @@ VECTORS, PIXELS = Workload(), Workload(pixels=True, size=50_000)
 SMALL = Workload(size=100_000, episode=128, state=False)
 DREAMER = Workload(pixels=True, size=20_000, state=False, frame=(3, 64, 64), frames=1)
 FLAT = {"atari": replace(PIXELS, state=False), "vectors": replace(VECTORS, state=False)}
+STEPS = replace(FLAT["vectors"], size=20_000, episode=200)
 
 
 def step_by_step(work):
@@ -272,6 +285,11 @@ def step_by_step(work):
         "stock-prioritized": partial(stepping, partial(transition_buffer, "stock"), work),
     }
     return contenders, [("stock-best", "ours"), ("stock-best", "sequences")]
+
+
+def dqn(work):
+    makers = {source: partial(transition_buffer, source) for source in ("ours", "stock")}
+    return {source: partial(stepping, make, work, 32) for source, make in makers.items()}, [("stock", "ours")]
 
 
 def both(contender, *args):
@@ -299,12 +317,17 @@ ROWS = {
     ),
     "dreamer": both(dreamer, DREAMER),
     **{f"transitions-{name}-{batch}": both(transitions, FLAT[name], batch) for name in FLAT for batch in (32, 256)},
+    **{f"transitions-vectors-{batch}": both(transitions, FLAT["vectors"], batch) for batch in (1, 4096)},
     "transitions-uniform": both(transitions, replace(FLAT["vectors"], alpha=0), 256),
     **{
         f"steps-{name}-{envs}": step_by_step(replace(FLAT[name], envs=envs, size=20_000, episode=200))
         for name in FLAT
         for envs in (1, 16)
     },
+    **{f"steps-vectors-{envs}": step_by_step(replace(STEPS, envs=envs)) for envs in (64, 1024)},
+    "steps-dict-1": step_by_step(replace(STEPS, parts=20)),
+    "dqn-uniform": dqn(replace(STEPS, alpha=0)),
+    "dqn-prioritized": dqn(STEPS),
     "vectors-x10": (
         {"ours": partial(ours, VECTORS), "x10": partial(ours, replace(VECTORS, size=10_000_000))},
         [("x10", "ours")],

@@ -105,6 +105,14 @@ def test_one_row_of_a_batch_needs_no_evidence(envs):
     assert (replay.sample(5)["time"] == torch.arange(30)).all()
 
 
+def test_whole_episodes_may_be_flattened():
+    replay, data = SequenceReplayBuffer(100, length=30, stride=30), walk_on_a_line(3, 30).exclude("observation")
+    data["next", "done"][:, -1] = True
+    replay.extend(data.contiguous().reshape(-1))
+    sample = replay.sample(50)
+    assert (sample["time"] == torch.arange(30)).all() and not sample["env"].diff().any()
+
+
 def test_a_label_that_differs_outweighs_observations_that_agree():
     replay = SequenceReplayBuffer(100, length=10)
     for goal, part in enumerate(episode(8).exclude("collector").split(4)):

@@ -52,7 +52,10 @@ def dies_at(line, action):
         "commit",
         "_evict",
         "write",
-        "refresh_between",
+        "_fill",
+        "link",
+        "_list",
+        "_link_rows",
         "refresh",
         "reweigh",
         "_set_weights",
@@ -82,6 +85,23 @@ def test_a_write_may_stop_at_any_line(state_keys):
         assert names(replay[-9 - written :]) == names(stream(0, start, 9 + written, 23))
         check(replay.sample(), 2, thinned=bool(state_keys))
         start += 16
+        if not died:
+            break
+    assert line > 50
+
+
+def test_adding_a_step_of_each_env_may_stop_at_any_line():
+    replay = SequenceReplayBuffer(60, **OPTIONS)
+    steps = (torch.cat([stream(env, time, 1, 5 + env) for env in range(3)]) for time in count())
+    for line in count():
+        replay.add(next(steps))
+        replay.add(next(steps))
+        step, before = next(steps), replay.write_count
+        died = dies_at(line, lambda: replay.add(step))  # noqa: B023
+        assert faults(replay) == [] and replay.write_count - before in (0, 3)
+        if replay.write_count == before and line % 2:  # or else the step is lost
+            replay.add(step)
+        check(replay.sample(50), 2)
         if not died:
             break
     assert line > 50

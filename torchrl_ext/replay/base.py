@@ -24,7 +24,7 @@ from torchrl_ext.replay.settings import Window
 from torchrl_ext.replay.storage import SequenceStorage
 from torchrl_ext.replay.throttle import Throttle, wait_until
 from torchrl_ext.replay.transfer import Prefetcher, hand_over
-from torchrl_ext.replay.writer import SequenceWriter, update_tensordict_priority, write
+from torchrl_ext.replay.writer import SequenceWriter, update_tensordict_priority
 
 Replay = TypeVar("Replay", bound="SharedReplayBuffer")
 
@@ -106,23 +106,15 @@ class SharedReplayBuffer(TensorDictReplayBuffer):
     ) -> None:
         stored = storage.directory.manifest.get("buffer", {})
         self.prefetch = prefetch
-        self._throttle = sampler.throttle = Throttle(
-            storage,
-            stored.get("samples_per_insert"),
-            stored.get("min_size", 0),
-            (stored.get("batch_size") or 1) * sampler.window.length,
-        )
-        super().__init__(
-            storage=storage,
-            sampler=sampler,
-            writer=SequenceWriter(),
-            batch_size=batch_size,
-            transform=transform,
-            generator=generator,
-        )
+        pace = stored.get("samples_per_insert"), stored.get("min_size", 0)
+        sample_steps = (stored.get("batch_size") or 1) * sampler.window.length
+        self._throttle = sampler.throttle = Throttle(storage, *pace, sample_steps)
+        parts = {"storage": storage, "sampler": sampler, "writer": SequenceWriter()}
+        super().__init__(**parts, batch_size=batch_size, transform=transform, generator=generator)
 
     @property
     def path(self) -> Path:
+        """The directory of the files."""
         return self.storage.path
 
     @property
@@ -135,6 +127,7 @@ class SharedReplayBuffer(TensorDictReplayBuffer):
 
     @property
     def beta(self) -> float:
+        """The exponent of the importance weights. Set it to anneal them."""
         return self.sampler.beta
 
     @beta.setter
@@ -144,7 +137,7 @@ class SharedReplayBuffer(TensorDictReplayBuffer):
     # The methods below go around the base class's locks, which a fork or a kill can leave held for ever.
 
     def share(self, shared: bool = True) -> SharedReplayBuffer:
-        """Changes nothing: the replay is always shared."""
+        """Changes nothing, whatever `shared` says: the replay is always shared."""
         return super().share(False)
 
     def __len__(self) -> int:
@@ -169,24 +162,25 @@ class SharedReplayBuffer(TensorDictReplayBuffer):
     set_sampler = set_writer = set_storage
 
     def extend(self, data: TensorDictBase, *, update_priority: bool | None = None) -> torch.Tensor:
-        """Write the real steps of a `[..., time]` batch, and return their ids. Never waits for samplers.
+        """Write the real steps of `data`, a `[..., time]` batch, and return their ids. Never waits for samplers.
 
         With `update_priority=False`, a "td_error" in the batch does not set priorities.
         """
         return self._write(data, False, update_priority is None or bool(update_priority))
 
     def add(self, data: TensorDictBase) -> torch.Tensor:
-        """Write one step of each env, as `env.step` returns them, and return their ids. Each env keeps its place."""
+        """Write `data`, one step of each env as from `env.step`, and return the ids. Each env keeps its place."""
         return self._write(data, True, True)
 
     def _write(self, data: TensorDictBase, side_by_side: bool, weighed: bool) -> torch.Tensor:
         if (transform := transform_of(self)) is not None:
             data = transform.inv(data)
-        ids = range(0) if data is None else write(self._throttle.storage, data, side_by_side, weighed)
-        return torch.from_numpy(np.arange(ids.start, ids.stop))
+        if data is None:
+            return torch.arange(0)
+        return torch.from_numpy(self._throttle.storage.write(data, side_by_side, weighed))
 
     def writing(self, chunk_steps: int) -> AbstractContextManager[None]:
-        """Count as a running writer of chunks this large, for whom `sample(wait=True)` waits.
+        """Count as a running writer of up to `chunk_steps` steps at a time, for whom `sample(wait=True)` waits.
 
         If an exception or the death of the process ends the block, that call raises once no other writer runs.
         """
@@ -207,12 +201,16 @@ class SharedReplayBuffer(TensorDictReplayBuffer):
         return wait_until(self._throttle.may_write, timeout)
 
     def can_sample(self, batch_size: int | None = None) -> bool:
-        """Whether there is a window to draw, and `min_size` steps have been written."""
+        """Whether there is a window to draw, which does for any `batch_size`, and `min_size` steps are written."""
         return self._throttle.is_filled()
 
     def wait_until_sampleable(
         self, min_items: int | None = None, timeout: float | None = None, cancel_event: Any = None
     ) -> bool:
+        """Wait for `can_sample`; False if `timeout` seconds passed or `cancel_event` was set first.
+
+        `min_items` is ignored, since draws are with replacement. Raises if the writers have stopped for good.
+        """
         return self._wait(partial(self._throttle.admit, False), timeout, cancel_event)
 
     def _wait(self, ready: Callable[[], bool], timeout: float | None, cancel_event: Any) -> bool:
@@ -279,9 +277,11 @@ class SharedReplayBuffer(TensorDictReplayBuffer):
         """Set one `priority` for each window or transition in a sample's `index`, unless it has been evicted."""
         self.sampler.update_priority(index, priority, storage=self.storage)
 
-    def update_tensordict_priority(self, data: TensorDictBase) -> None:
-        """Prioritize by a sample's "td_error": for a window, `eta * max + (1 - eta) * mean` over its mask."""
-        update_tensordict_priority(self, data)
+    update_tensordict_priority = update_tensordict_priority
+
+    def mark_update(self, index: Any) -> None:
+        """Give the windows or transitions in a sample's `index` the highest priority seen so far."""
+        super().mark_update(index)
 
     def _forget_prefetched(self) -> None:
         """A checkpoint holds the generator but not the samples drawn ahead, so both sides go on without them."""
@@ -300,16 +300,21 @@ class SharedReplayBuffer(TensorDictReplayBuffer):
             prefetcher.close()
 
     def shutdown(self, timeout: float | None = None) -> None:
-        """Stop sampling through this handle, so that writers no longer wait for it. The files stay."""
+        """Stop sampling through this handle, so that writers no longer wait for it. The files stay.
+
+        `timeout` is passed on to TorchRL's method.
+        """
         super().shutdown(timeout)
         self._throttle.withdraw()
         self._drop_prefetched()
 
     def empty(self, empty_write_count: bool = True) -> None:
+        """Drop all steps, for every handle. With `empty_write_count`, `write_count` also starts again at 0."""
         self._drop_prefetched()
         super().empty(empty_write_count)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Replace the content, for every handle, with the copy in `state_dict`."""
         self._drop_prefetched()
         super().load_state_dict(state_dict)
 
@@ -326,7 +331,7 @@ class SharedReplayBuffer(TensorDictReplayBuffer):
             torch.save(state, path / "transform.pt")
 
     def loads(self, path: str | os.PathLike[str]) -> None:
-        """Replace the content with a copy from `dumps`, or with that of another replay's directory."""
+        """Replace the content with that in `path`: a copy from `dumps`, or another replay's directory."""
         path = Path(path).expanduser()
         self._drop_prefetched()
         self.storage.loads(path)

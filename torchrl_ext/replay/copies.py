@@ -12,7 +12,7 @@ from torchrl_ext._os import fence
 from torchrl_ext.replay.ingest import check_schema
 from torchrl_ext.replay.settings import Window
 from torchrl_ext.replay.store import format_1, recovery, writers
-from torchrl_ext.replay.store.directory import FORMAT_VERSION, locked, locked_to_read
+from torchrl_ext.replay.store.directory import FORMAT_VERSION, USERS, locked, locked_to_read
 from torchrl_ext.replay.store.layout import files_for, pool_of, schema_of
 from torchrl_ext.replay.store.log import StepLog
 
@@ -70,7 +70,7 @@ def restore(storage: SequenceStorage, header: dict[str, Any], arrays: Mapping[st
         log.ids[moved] += shift
         log.checksums[moved] += shift
         head, holes = saved["head"] + shift, saved.get("holes", 0)
-        storage.note_dropped(recovery.verify(log, head, holes, name, seal=version == 1))
+        recovery.verify(log, storage.directory, head, holes, name, seal=version == 1)
     counters.head = max(saved["head"] + shift, counters.tail)
     storage.sound_log()
     writers.forget_ended(storage.directory)
@@ -101,7 +101,7 @@ def _room_for(
 
 def upgrade(storage: SequenceStorage) -> None:
     """Rewrite the files in format 2. If that is cut short, the next handle takes it up. Needs the lock."""
-    if storage.directory.has_users():
+    if storage.directory.anyone_in(USERS):
         raise RuntimeError(f"An older release of torchrl_ext is using {storage.path}: end that program first")
     for scratch in storage.path.glob(f".{_UPGRADED}-*"):
         shutil.rmtree(scratch)

@@ -76,14 +76,14 @@ class Steps:
     def __len__(self) -> int:
         return len(self.places)
 
-    def was_flattened(self) -> bool:
-        """Whether a row of the batch is a view of several rows, as after `reshape(-1)`. A copy does not show it."""
+    def seams(self) -> np.ndarray:
+        """Which steps begin a row of a tensor that the batch is a flattened view of. A copy does not show that."""
         for leaf in self.leaves.values():
             if (whole := leaf._base) is not None and whole.numel() == leaf.numel():
-                sizes = [size for size in whole.shape if size > 1]
-                if prod(self.shape) in list(accumulate(sizes, mul))[1:]:
-                    return True
-        return False
+                for length, count in zip(whole.shape, accumulate(whole.shape, mul)):
+                    if count == prod(self.shape) and length > 1:
+                        return self.places % length == 0
+        return np.zeros(len(self), bool)
 
     def last(self, n: int) -> Steps:
         arrays, origin = {key: array[-n:] for key, array in self.arrays.items()}, self.origin

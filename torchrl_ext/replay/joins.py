@@ -86,14 +86,14 @@ class Runs:
         self.clock, begins = _clock(steps, self.twins, ended), _beginnings(arrays)
         # Without `done` or `truncated`, as in Dreamer's recipe, only the next beginning shows that an episode is over.
         self.hides_ends = begins is not None and steps.cut is None and not _shows_ends(flagged)
-        self.blind = not (self.names or self.twins) and self.clock is None
+        self.blind = not (self.names or self.twins) and self.clock is None  # the keys hold no evidence
         if steps.side_by_side and not self.names and window.columns > 1:
             if source.width not in (None, steps.shape):
                 raise ValueError(UNSTEADY.format(prod(steps.shape), prod(source.width or ())))
             if self.blind and steps.shape == (1,):
                 raise ValueError(ANONYMOUS)
-        # `add` keeps each env in its row, which is evidence enough.
-        self.isolated = self.blind and not steps.side_by_side
+        self.isolated = self.blind and not steps.side_by_side  # whereas `add` keeps each env in its row
+        # It is one step of every env, with evidence by which the next such write can go on from it.
         self.abreast = steps.shape[-1] == 1 and n == prod(steps.shape) and not (self.isolated or steps.origin)
 
         self.agrees: Arrays = {}  # for a twin: whether step i + 1 sees what step i saw next
@@ -148,8 +148,8 @@ class Runs:
         if vouched:
             return joined
         doubted = (possible if joined.any() and ended.any() else named) & ~joined
-        unproven = self.blind and (rows[0] != rows[-1] or steps.was_flattened())
-        if not unproven and np.count_nonzero(doubted) < max(np.count_nonzero(joined), 1):
+        unproven = self.blind and (rows[0] != rows[-1] or (joined & steps.seams()[1:]).any())
+        if not unproven and np.count_nonzero(doubted) < max(int(np.count_nonzero(joined)), 1):
             return joined
         if window.columns > 1:
             raise ValueError(AMBIGUOUS.format(list(steps.shape)))
@@ -160,6 +160,7 @@ class Runs:
         return not is_equal(self.steps.arrays[key], self.steps.arrays[("next", *key)])
 
     def rows(self) -> list[int]:
+        """The row of the batch that each run is in."""
         return (self.steps.places[self.firsts] // self.steps.shape[-1]).tolist()
 
     def _signatures(self, evidence: list[np.ndarray], wanted: np.ndarray) -> list[Any]:
@@ -174,6 +175,7 @@ class Runs:
         return [((origin.replay, *step), ()) for step in zip(ids.tolist(), (over | self.hides_ends).tolist())]
 
     def offers(self) -> list[Any]:
+        """What a run that continues each of these must seek."""
         if origin := self.steps.origin:
             return self._stored_signatures(origin, origin.ids[self.lasts], self.ended)
         return self._signatures(self.offering, ~self.ended)
@@ -241,7 +243,7 @@ class Runs:
 
 
 def _ends(arrays: Arrays, count: int) -> np.ndarray:
-    """`episode_ends`, three times as fast for the many writes that end nothing."""
+    """`episode_ends`, but quicker for the many writes that end nothing."""
     flags = [arrays[key] for key in (DONE, TERMINATED, TRUNCATED) if key in arrays]
     if flags and not any(map(np.count_nonzero, flags)):
         return np.zeros(count, bool)
@@ -353,6 +355,7 @@ class Source:
         return not seeks or not any(self._find(runs, seeks[row], row, tail) for row in ended.nonzero()[0].tolist())
 
     def _link_rows(self, runs: Runs, last: Links, ids: np.ndarray, cross_episodes: bool) -> Links:
+        """Put each step after the last one in its row."""
         begins, previous, positions = last.runs.ended, last.ids, last.positions + 1
         beginning = np.count_nonzero(begins)
         if beginning and not cross_episodes:
@@ -362,6 +365,7 @@ class Source:
         return Links(runs, ids, ids.item(0) - last.ids.item(0), begins, previous, positions, True, True)
 
     def _list(self, last: Links) -> None:
+        """Enter the ends of the latest write in the tables."""
         runs, rows = last.runs, last.runs.rows()
         ends = list(map(End, last.ids.tolist(), runs.ended.tolist(), last.positions.tolist()))
         self._latest.update(zip(runs.lanes(rows), ends))
@@ -389,16 +393,18 @@ class Source:
         if not (origin and origin.knows_envs):
             self._link_episodes(runs, rows, before, begins, ends, cross_episodes and not origin)
 
-        backs, origins = [], []  # the latter: the id that each run's sequence would have begun at, had it no gaps
+        backs, offsets = [], []  # the latter: by how much a run's ids exceed its positions
         for first, earlier, new, end in zip(ids[runs.firsts].tolist(), before, begins, ends):
-            held = earlier is not None and earlier.id >= tail
-            position = earlier.position + 1 if earlier and held and (cross_episodes or not new) else 0
+            distance = position = 0
+            if earlier and earlier.id >= tail:
+                distance = first - earlier.id
+                position = earlier.position + 1 if cross_episodes or not new else 0
             end.position = position + end.id - first
-            backs.append(first - earlier.id if earlier and held else 0)
-            origins.append(first - position)
+            backs.append(distance)
+            offsets.append(first - position)
         back, begun = runs.joined.astype(np.int64), np.zeros(len(ids), bool)
         back[runs.firsts], begun[runs.firsts] = backs, begins
-        positions = ids - np.array(origins).repeat(runs.lasts - runs.firsts + 1)
+        positions = ids - np.array(offsets).repeat(runs.lasts - runs.firsts + 1)
         return Links(runs, ids, back, begun, ids - back * (positions > 0), positions, unlisted)
 
     def _find(self, runs: Runs, sought: Any, row: int, tail: int) -> Any:

@@ -69,7 +69,7 @@ class SequenceSampler(Sampler):
 
     @classmethod
     def of(cls, window: Window, beta: float) -> SequenceSampler:
-        """A sampler for settings that have been checked."""
+        """A sampler for a `window` that has been checked; `beta` is as in the constructor."""
         sampler = cls(1, beta=beta)
         sampler.window = window
         return sampler
@@ -90,9 +90,11 @@ class SequenceSampler(Sampler):
         self._beta = real("beta", value, 0)
 
     def can_sample(self, storage: SequenceStorage, batch_size: int) -> bool:
-        return storage.has_windows()
+        """Whether `storage` has a window to draw. One is enough for any `batch_size`."""
+        return locked(SequenceStorage.has_windows)(storage)
 
     def sample(self, storage: SequenceStorage, batch_size: int) -> tuple[torch.Tensor, dict[str, Any]]:
+        """Draw `batch_size` windows, for `storage` to hand out. Returns their index and their weights."""
         if not isinstance(storage, SequenceStorage):
             raise TypeError(f"A SequenceSampler needs a SequenceStorage, got {type(storage).__name__}")
         sample, steps = self.order(storage, whole("batch_size", batch_size, 1))()
@@ -104,7 +106,7 @@ class SequenceSampler(Sampler):
         return sample.get(INDEX), {} if self.throttle else {WEIGHT[0]: sample.get(WEIGHT)}
 
     def order(self, storage: SequenceStorage, batch_size: int) -> Callable[[], Drawn]:
-        """A job that makes one sample, on any thread.
+        """A job that makes one sample of `batch_size` windows from `storage`, on any thread.
 
         Its randomness comes from torch's generator, so that seeding works, and from a ticket of this
         handle's own, so that processes which were seeded alike still draw different windows.
@@ -141,7 +143,7 @@ class SequenceSampler(Sampler):
             _reweigh(storage, ids, weights if len(weights) == len(ids) else weights.repeat(len(ids)))
 
     def mark_update(self, index: Any, *, storage: SequenceStorage) -> None:
-        """Give these windows the highest priority seen so far."""
+        """Give the windows of `storage` in a sample's `index` the highest priority seen so far."""
         ids = self._ids(index)
         _reweigh(storage, ids, np.full(len(ids), storage.directory.counters.top_weight))
 
@@ -157,14 +159,11 @@ class SequenceSampler(Sampler):
         return ids.reshape(-1).astype(np.int64, copy=False)
 
     def update_from_errors(self, sample: TensorDictBase, key: Any, storage: SequenceStorage) -> None:
-        """Prioritize each window by `eta * max + (1 - eta) * mean` of `key` over its real learning steps."""
+        """Prioritize the windows of `storage` in `sample`, by the errors in `key` of their real learning steps."""
         if not self.alpha:
             return
-        index, errors, flat = (
-            _own_index(_needed(sample, INDEX[0])),
-            _as_array(_needed(sample, key)),
-            self.window.gamma is not None,
-        )
+        index, errors = _own_index(_needed(sample, INDEX[0])), _as_array(_needed(sample, key))
+        flat = self.window.gamma is not None
         ids = self._ids(index if flat else index.reshape(-1, index.shape[-1]))
         errors = errors.reshape(len(ids), 1 if flat else index.shape[-1], -1)
         if not flat:
@@ -178,15 +177,19 @@ class SequenceSampler(Sampler):
         _reweigh(storage, ids, to_weights(errors.reshape(-1), self.alpha))
 
     def state_dict(self) -> dict[str, Any]:
+        """Only `beta`. The priorities are part of the storage."""
         return {"beta": self.beta}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Take `beta` from `state_dict`."""
         self.beta = state_dict["beta"]
 
     def dumps(self, path: str | Path) -> None:
+        """Write `beta` to the file `path`."""
         Path(path).write_text(json.dumps(self.state_dict()))
 
     def loads(self, path: str | Path) -> None:
+        """Read `beta` from the file `path`."""
         self.load_state_dict(json.loads(Path(path).read_text()))
 
     def _empty(self) -> None:

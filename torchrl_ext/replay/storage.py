@@ -18,18 +18,27 @@ from torchrl.data.replay_buffers import Storage
 
 from torchrl_ext._os import explaining_limits
 from torchrl_ext._private import skip_collation
-from torchrl_ext.batch import Key
+from torchrl_ext.batch import Key, to_torch
 from torchrl_ext.replay import copies
 from torchrl_ext.replay.indexing import read_steps
-from torchrl_ext.replay.ingest import Steps, check_schema, twins
+from torchrl_ext.replay.ingest import TD_ERROR, Steps, check_schema, steps_of, twins
 from torchrl_ext.replay.joins import Runs, Source
 from torchrl_ext.replay.settings import Window, storage_settings
 from torchrl_ext.replay.store import recovery, writers
-from torchrl_ext.replay.store.directory import COUNTERS, FORMAT_VERSION, Directory, locked, locked_to_read, replacing
+from torchrl_ext.replay.store.directory import (
+    COUNTERS,
+    FORMAT_VERSION,
+    USERS,
+    VERIFIED,
+    Directory,
+    locked,
+    locked_to_read,
+    replacing,
+)
 from torchrl_ext.replay.store.layout import files_for, map_arrays, plan_layout
 from torchrl_ext.replay.store.log import PreparedWrite, StepLog
 from torchrl_ext.replay.store.pools import NeedsRoom
-from torchrl_ext.replay.store.priorities import MOST_WEIGHT
+from torchrl_ext.replay.store.priorities import MOST_WEIGHT, check_priorities
 from torchrl_ext.replay.transfer import Prefetcher, Spare, checked_device, hand_over, transfer_to
 from torchrl_ext.replay.transitions import check_keys
 
@@ -82,14 +91,17 @@ class SequenceStorage(Storage):
 
     @classmethod
     def open(cls, path: str | os.PathLike[str], *, share_frames: bool = False, device: Any = None) -> SequenceStorage:
-        """A handle on the replay in `path`, or on the copy that a buffer's `dumps` made there."""
+        """A handle on the replay in `path`, or on the copy that a buffer's `dumps` made there.
+
+        `share_frames` and `device` are as in the constructor.
+        """
         storage = cls.unverified(path)
         storage.share_frames, storage.device = bool(share_frames), checked_device(device)
         return storage._arrive()
 
     @classmethod
     def unverified(cls, path: str | os.PathLike[str]) -> SequenceStorage:
-        """A handle that leaves the files as they are, and is good only for inspecting and copying them."""
+        """A handle that leaves the files in `path` as they are, and is good only for inspecting and copying them."""
         path = Path(path).expanduser()
         if not (path / COUNTERS).exists() and (path / "storage").is_dir():
             path /= "storage"
@@ -112,17 +124,15 @@ class SequenceStorage(Storage):
         directory = self.directory
         if directory.reload()["format_version"] < FORMAT_VERSION:
             copies.upgrade(self)
-        if (log := self.mapped_log()) and not directory.is_verified():
-            self.note_dropped(recovery.verify(log, log.counters.head, log.counters.holes, self.path))
-        if not directory.is_verified():
-            directory.counters.audience = 0  # this run's writers wait for its own learner
+        log, counters = self.mapped_log(), directory.counters
+        if not directory.anyone_in(VERIFIED):
+            if log:
+                recovery.verify(log, directory, counters.head, counters.holes, self.path)
+            counters.audience = 0  # this run's writers wait for its own learner
             writers.forget_ended(directory)
-        directory.enter_verified()
+        directory.join(USERS)
+        directory.join(VERIFIED)
         return self
-
-    def note_dropped(self, steps: int) -> None:
-        if steps:
-            self.directory.record(dropped=self.directory.manifest.get("dropped", 0) + steps)
 
     def __getstate__(self) -> dict[str, Any]:
         return {"directory": self.directory, "share_frames": self.share_frames, "device": self.device}
@@ -156,8 +166,8 @@ class SequenceStorage(Storage):
         counters = self.directory.counters
         return max(counters.head - counters.tail - counters.holes, 0)
 
-    @locked
     def has_windows(self) -> bool:
+        """Whether there is anything to draw. Needs the lock."""
         return (log := self.sound_log()) is not None and not log.tree.is_empty()
 
     def sound_log(self) -> StepLog | None:
@@ -168,6 +178,7 @@ class SequenceStorage(Storage):
         return log
 
     def mapped_log(self) -> StepLog | None:
+        """`sound_log`, without the repair."""
         directory, counters = self.directory, self.directory.counters
         if self._generation != (generation := counters.generation):
             if layout := self.checked_layout():
@@ -177,6 +188,7 @@ class SequenceStorage(Storage):
         return self._log
 
     def checked_layout(self) -> dict[str, Any] | None:
+        """The manifest's layout, once the counters are seen to fit it."""
         layout, counters = self.directory.reload().get("layout"), self.directory.counters
         held, weighed = counters.head - counters.tail, 1 <= counters.top_weight <= MOST_WEIGHT
         in_range = 0 <= counters.tail < 2**61 and held <= (self.max_size if layout else 0)
@@ -185,7 +197,7 @@ class SequenceStorage(Storage):
         return layout
 
     def change_files(self, sizes: dict[str, int], **entries: Any) -> StepLog:
-        """Lengthen files and add to the manifest. Every handle then maps them again."""
+        """Lengthen files to `sizes`, and add `entries` to the manifest. Every handle then maps them again."""
         self.directory.counters.generation += 1
         self.directory.reserve(sizes)
         if entries:
@@ -195,6 +207,7 @@ class SequenceStorage(Storage):
         return log
 
     def format(self, layout: dict[str, Any]) -> StepLog:
+        """Make the files of `layout`. Needs the lock."""
         for file in self.path.glob("*.bin"):  # left by an attempt that was cut short
             if file.name != COUNTERS:
                 file.unlink()
@@ -207,7 +220,7 @@ class SequenceStorage(Storage):
 
     @locked
     def fix(self, name: str, settings: dict[str, Any]) -> dict[str, Any]:
-        """Put settings into the manifest unless it has them, and return those that it has."""
+        """Put `settings` into the manifest unless it has some of that `name`, and return those that it has."""
         if name not in self.directory.reload():
             self.directory.record(**{name: settings})
         return self.directory.manifest[name]
@@ -218,12 +231,21 @@ class SequenceStorage(Storage):
         if not window.accepts(stored):
             raise ValueError(f"This storage is laid out for {stored}, not for {window}")
 
-    def write(self, steps: Steps, weighed: bool) -> range:
-        """Append steps, and return their ids."""
+    def write(self, data: TensorDictBase, side_by_side: bool, weighed: bool) -> np.ndarray:
+        """Append the real steps of `data`, and return their ids.
+
+        With `side_by_side` it is one step of each env, and with `weighed` its "td_error" sets priorities.
+        """
+        steps = steps_of(data, side_by_side)
+        if not (count := len(steps)):
+            return np.arange(0)
+        if TD_ERROR in steps.arrays and (alpha := self.directory.manifest["window"]["alpha"]):
+            errors = to_torch(steps.arrays[TD_ERROR], steps.schema[TD_ERROR][0])
+            check_priorities(errors.double().numpy(), alpha, repr(TD_ERROR[0]))
         log, source = self._log or self._log_for(steps), self.local.source
         check_schema(steps.schema, log.schema)
         head = self._append(log.prepare(steps, source, weighed), source)
-        return range(head - len(steps), head)
+        return np.arange(head - count, head)
 
     @locked
     def _log_for(self, steps: Steps) -> StepLog:
@@ -249,8 +271,11 @@ class SequenceStorage(Storage):
             log = self.change_files(sizes)
 
     def get(self, index: Any) -> TensorDictBase:
-        # A stock buffer asks in two calls, between which a window could be evicted; so the sampler gathers the
-        # windows as it draws them, and leaves them here. An ensemble fetches them in parts.
+        """The windows that the sampler has drawn as `index`, or else the single steps there.
+
+        A stock buffer asks in two calls, between which a window could be evicted; so the sampler gathers the
+        windows as it draws them, and leaves them here. An ensemble fetches them in parts.
+        """
         if isinstance(index, torch.Tensor) and index.ndim:
             drawn = self.local.drawn
             for i, sample in enumerate(drawn):
@@ -273,6 +298,7 @@ class SequenceStorage(Storage):
         return hand_over(read_steps(log, index, prefix, transfer_to(self.device, {}), self.directory.manifest["id"]))
 
     def set(self, *args: Any, **kwargs: Any) -> NoReturn:
+        """Refused."""
         raise TypeError("Stored steps cannot be set or changed: a SequenceStorage needs a SequenceWriter")
 
     _bump_mutation_revision = set  # how a stock buffer ends set_, set_at_ and update_, which change a copy
@@ -284,12 +310,12 @@ class SequenceStorage(Storage):
 
     @locked
     def contains(self, item: Any) -> Any:
-        if isinstance(item, torch.Tensor):
-            return torch.from_numpy(np.asarray(self._holds(item.numpy(force=True)))).to(item.device)
-        return self._holds(item) if isinstance(item, np.ndarray) else 0 <= item < len(self)
-
-    def _holds(self, ids: np.ndarray) -> np.ndarray:
-        return log.holds(ids) if (log := self.sound_log()) else np.zeros(ids.shape, bool)
+        """Whether the position `item` is held; or for a tensor or an array, each of its ids."""
+        if not isinstance(item, (torch.Tensor, np.ndarray)):
+            return 0 <= item < len(self)
+        ids = item if isinstance(item, np.ndarray) else item.numpy(force=True)
+        held = log.holds(ids) if (log := self.sound_log()) else np.zeros(ids.shape, bool)
+        return held if ids is item else torch.as_tensor(held).to(item.device)
 
     @locked
     def _empty(self) -> None:
@@ -298,10 +324,6 @@ class SequenceStorage(Storage):
         counters.tail = counters.filled_from = counters.head
         counters.sampled, counters.top_weight, counters.holes = 0.0, 1.0, 0
         self.sound_log()
-
-    @locked
-    def restart_write_count(self) -> None:
-        self.directory.counters.count_from = self.directory.counters.head
 
     def _copy_to(self, path: Path | None) -> SequenceStorage:
         manifest = self.directory.reload()
@@ -321,13 +343,13 @@ class SequenceStorage(Storage):
         return copies.export(self, copy)
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Replace the content, for every handle on this replay."""
+        """Replace the content with the copy in `state_dict`, for every handle on this replay."""
         arrays = {name: tensor.numpy(force=True) for name, tensor in state_dict.get("arrays", {}).items()}
         copies.restore(self, json.loads(state_dict["header"]), arrays, "The state dict")
 
     @explaining_limits()
     def dumps(self, path: str | os.PathLike[str]) -> None:
-        """Copy the replay to a directory, flushed to disk, in the place of an earlier copy."""
+        """Copy the replay to the directory `path`, flushed to disk, in the place of an earlier copy."""
         with replacing(Path(path).expanduser().resolve()) as draft:
             self._copy_to(draft)
             for file in draft.iterdir():
@@ -340,8 +362,8 @@ class SequenceStorage(Storage):
         if source.path != self.path:
 
             def load(header: dict[str, Any], arrays: dict[str, np.ndarray]) -> None:
-                if source._log and len(self):  # while there is still something to lose
-                    recovery.refuse_if_all_lost(source._log, source.path)
+                if (log := source._log) and len(self):  # while there is still something to lose
+                    recovery.check(log, log.counters.head, log.counters.holes, source.path)
                 copies.restore(self, header, arrays, source.path)
 
             copies.export(source, load)

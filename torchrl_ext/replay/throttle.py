@@ -7,7 +7,6 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from io import FileIO
 
 from torchrl_ext._os import fence
 from torchrl_ext.replay.storage import SequenceStorage
@@ -53,14 +52,10 @@ class Throttle:
     def _here(self) -> tuple[int, int, str]:
         return os.getpid(), threading.get_ident(), self.directory.manifest["id"]
 
-    @locked
-    def _begin_writing(self) -> tuple[str, FileIO]:
-        return writers.begin(self.directory)
-
     @contextmanager
     def writing(self, chunk_steps: int) -> Iterator[None]:
         self.storage.local.chunk_steps, note = chunk_steps, ""
-        name, file = self._begin_writing()
+        name, file = writers.begin(self)
         try:
             yield
         except BaseException as error:
@@ -108,8 +103,7 @@ class Throttle:
             self.directory.leave(role)
 
     def _is_filled(self) -> bool:
-        log = self.storage.sound_log()
-        return log is not None and not log.tree.is_empty() and self._surplus() >= 0
+        return self.storage.has_windows() and self._surplus() >= 0
 
     is_filled = locked(_is_filled)
 

@@ -3,18 +3,14 @@
 from __future__ import annotations
 
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from tensordict import TensorDictBase
 from torchrl.data.replay_buffers import Writer
 
 from torchrl_ext._private import has_sample_unit, pins_memory
-from torchrl_ext.batch import to_torch
-from torchrl_ext.replay.ingest import TD_ERROR, steps_of
 from torchrl_ext.replay.sampler import SequenceSampler
 from torchrl_ext.replay.storage import SequenceStorage
-from torchrl_ext.replay.store.priorities import check_priorities
 
 
 class SequenceWriter(Writer):
@@ -26,7 +22,7 @@ class SequenceWriter(Writer):
     storage: SequenceStorage
 
     def register_storage(self, storage: SequenceStorage) -> None:
-        """Called last when a buffer is built, so this is where the three parts meet."""
+        """Write to `storage`. This is called last when a buffer is built, so it is where the three parts meet."""
         if not isinstance(storage, SequenceStorage):
             raise TypeError(f"A SequenceWriter needs a SequenceStorage, got {type(storage).__name__}")
         super().register_storage(storage)
@@ -45,12 +41,12 @@ class SequenceWriter(Writer):
             raise TypeError("Pass SequenceStorage, SequenceSampler and SequenceWriter to one replay buffer")
 
     def extend(self, data: TensorDictBase) -> None:
-        """Returns no index: a stock buffer would write it into the batch and take it for windows."""
-        write(self.storage, data)
+        """Write `data` of `[..., time]`. No index is returned: a stock buffer would take it for windows."""
+        self.storage.write(data, side_by_side=False, weighed=True)
 
     def add(self, data: TensorDictBase) -> None:
-        """One step of each env."""
-        write(self.storage, data, side_by_side=True)
+        """Write `data`, which is one step of each env."""
+        self.storage.write(data, side_by_side=True, weighed=True)
 
     @property
     def _write_count(self) -> int:
@@ -58,31 +54,19 @@ class SequenceWriter(Writer):
 
     def _empty(self, empty_write_count: bool = True) -> None:
         if empty_write_count:
-            self.storage.restart_write_count()
+            counters = self.storage.directory.counters
+            counters.count_from = counters.head
 
     def state_dict(self) -> dict[str, Any]:
+        """Empty."""
         return {}
 
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Nothing to load."""
+    def dumps(self, *args: Any, **kwargs: Any) -> None:
+        """Does nothing, since there is no state."""
 
-    def dumps(self, path: str | Path) -> None:
-        """Nothing to save."""
-
-    def loads(self, path: str | Path) -> None:
-        """Nothing to load."""
-
-
-def write(storage: SequenceStorage, data: TensorDictBase, side_by_side: bool = False, weighed: bool = True) -> range:
-    """Append the real steps of `data`, and return their ids."""
-    steps = steps_of(data, side_by_side)
-    if not len(steps):
-        return range(0)
-    if TD_ERROR in steps.arrays and (alpha := storage.directory.manifest["window"]["alpha"]):
-        errors = to_torch(steps.arrays[TD_ERROR], steps.schema[TD_ERROR][0])
-        check_priorities(errors.double().numpy(), alpha, repr(TD_ERROR[0]))
-    return storage.write(steps, weighed)
+    loads = load_state_dict = dumps
 
 
 def update_tensordict_priority(buffer: Any, data: TensorDictBase) -> None:
+    """Prioritize by "td_error" in the sample `data`: for a window, `eta * max + (1 - eta) * mean` over its mask."""
     buffer.sampler.update_from_errors(data, buffer.priority_key, buffer.storage)

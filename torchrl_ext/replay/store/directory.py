@@ -31,7 +31,8 @@ from torchrl_ext import _signals as signals
 
 FORMAT_VERSION = 2
 MANIFEST, COUNTERS, DATA = "manifest.json", "counters.bin", "data.bin"
-_MUTEX, _USERS, _VERIFIED = "turn.lock", "users.lock", "verified.lock"
+_MUTEX = "turn.lock"
+USERS, VERIFIED = "users.lock", "verified.lock"  # held by all handles; by those that came after the files' last check
 _TEMPORARY_PREFIX = "torchrl_ext-replay-"
 _NO_DATA = re.compile(r"(turn|users|verified|samplers|learners|writers|writer\.\d+)\.lock|(manifest|counters)\.draft")
 
@@ -105,7 +106,7 @@ class Directory:
             self._arrange_release()
             self._root.append(os.open(self.path, os.O_RDONLY))
             if self.manifest["format_version"] == FORMAT_VERSION:  # or else any user is an older release
-                self.join(_USERS)
+                self.join(USERS)
             self._files[_MUTEX] = self.open_file(_MUTEX)
             self.counters = Counters.from_buffer(self.map(COUNTERS, ctypes.sizeof(Counters), ctypes.sizeof(Counters)))
         except FileNotFoundError as error:
@@ -133,9 +134,9 @@ class Directory:
         )
         if not _is_vacant(where):
             raise refusal
-        with _open_file(where / _MUTEX) as mutex, _open_file(where / _USERS) as users:
+        with _open_file(where / _MUTEX) as mutex, _open_file(where / USERS) as users:
             fcntl.flock(mutex, fcntl.LOCK_EX)
-            if not _is_vacant(where) or _is_held(where / _USERS):
+            if not _is_vacant(where) or _is_held(where / USERS):
                 raise refusal
             where.chmod(0o700)
             _replace(where / COUNTERS, bytes(Counters(top_weight=1.0)), flush=path is not None)
@@ -200,17 +201,6 @@ class Directory:
     def anyone_in(self, role: str, create: bool = True) -> bool:
         return _is_held(role, self._root[0], create)
 
-    def has_users(self) -> bool:
-        return self.anyone_in(_USERS)
-
-    def is_verified(self) -> bool:
-        """Whether a handle has been open ever since the files were last checked. The caller has the lock."""
-        return self.anyone_in(_VERIFIED)
-
-    def enter_verified(self) -> None:
-        self.join(_USERS)
-        self.join(_VERIFIED)
-
     def check_not_removed(self) -> None:
         if not os.fstat(self._files[_MUTEX].fileno()).st_nlink:
             raise FileNotFoundError(f"The replay in {self.path} has been removed, so its writers cannot be seen")
@@ -273,7 +263,7 @@ class Directory:
         # An inherited descriptor shares its lock with the parent, which is right only for the files that show users.
         self._thread_lock = threading.RLock()
         self._arrange_release()
-        for role in self._files.keys() - {_USERS, _VERIFIED, _MUTEX}:
+        for role in self._files.keys() - {USERS, VERIFIED, _MUTEX}:
             self._files.pop(role).close()
         self._files[_MUTEX].close()
         if self._root:
@@ -298,7 +288,7 @@ def replacing(path: Path) -> Iterator[Path]:
     if path.exists() and not _is_vacant(path):
         if not (path / MANIFEST).exists():
             raise FileExistsError(f"{path} is not empty, and holds no replay to overwrite")
-        if _is_held(path / _USERS):
+        if _is_held(path / USERS):
             raise FileExistsError(f"{path} holds a replay that is in use")
     path.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=f".{path.name}-", dir=path.parent) as scratch:
@@ -330,7 +320,7 @@ def _is_held(path: Path | str, root: int | None = None, create: bool = True) -> 
 
 
 def _remove_if_unused(path: Path) -> None:
-    with suppress(OSError), open(path / _USERS, "rb") as users:
+    with suppress(OSError), open(path / USERS, "rb") as users:
         fcntl.flock(users, fcntl.LOCK_EX | fcntl.LOCK_NB)
         shutil.rmtree(path)
 

@@ -22,6 +22,8 @@ LEAST_POOLED_BYTES = 128  # a smaller observation is stored twice: that is faste
 SPARE_FRAMES, SPARE_STATES = 1 / 20, 1 / 64  # per step, for what each new sequence needs
 LEAST_SPARE_BYTES = 32  # per step: small frames and states get more room
 
+Shapes = dict[str, tuple[Any, ...]]  # for each array, its dtype and then its shape
+
 # What a step was written with. Links, sums and the pools' users can all be worked out from these.
 MARK = np.dtype(
     [
@@ -37,23 +39,60 @@ MARK = np.dtype(
 
 def plan_layout(steps: Steps, settings: dict[str, Any], window: Window) -> dict[str, Any]:
     """The layout for data like `steps`."""
+    schema, arrays, size = steps.schema, steps.arrays, settings["max_size"]
     state_keys = {tuple(key) for key in settings["state_keys"]}
-    stacked = {_as_written(tuple(key), steps.schema): frames for key, frames in settings["frame_stack"]}
-    for option, keys in (("state_keys", state_keys), ("frame_stack", stacked)):
-        for key in keys:
-            if key not in steps.schema or is_blank_in_bubble(key):
-                known = ", ".join(show(k) for k in steps.schema if k[0] != "next" and not is_blank_in_bubble(k))
+    stacked = {_as_written(tuple(key), schema): frames for key, frames in settings["frame_stack"]}
+    for option, named in (("state_keys", state_keys), ("frame_stack", stacked)):
+        for key in named:
+            if key not in schema or is_blank_in_bubble(key):
+                known = ", ".join(show(k) for k in schema if k[0] != "next" and not is_blank_in_bubble(k))
                 raise ValueError(f"{option} names {show(key)}, which is not among the data's keys: {known}")
-    plan = _Plan(steps, settings["max_size"])
-    observations = twins(steps.schema, state_keys)
-    large = {key: 1 for key in observations if plan.bytes[key] >= LEAST_POOLED_BYTES}
-    for key, frames in sorted((large | stacked).items()):
-        plan.add_stack([key, ("next", *key)] if key in observations else [key], frames)
-    if state_keys:
-        plan.add_states([key for key in plan.unplaced() if root_key(key) in state_keys], window)
-    plan.add_records([key for key in plan.unplaced() if plan.bytes[key] in RECORD_FIELD_BYTES])
-    plan.add_columns("step", plan.unplaced(), plan.size)
-    return plan.as_json()
+    nbytes = {key: arrays[key][0].nbytes for key in sorted(schema)}
+    shapes: Shapes = {"prev": (np.int64, size), "next": (np.int64, size)}
+    shapes |= {f"weights.{level}": (np.float64, length) for level, length in enumerate(level_sizes(size))}
+    places: dict[Key, dict[str, Any]] = {}
+
+    def add_pool(name: str, rows: int, refs: int) -> None:
+        shapes[f"{name}.refs"] = np.int32, size, refs
+        shapes[f"{name}.rows"] = np.int64, rows + 1, 2
+        shapes[f"{name}.cursor"] = np.int64, 1
+
+    def add_columns(prefix: str, keys: list[Key], rows: int) -> None:
+        for i, key in enumerate(keys):
+            shapes[f"{prefix}.{i}"] = arrays[key].dtype, rows, *schema[key][1]
+            places[key] = {"array": f"{prefix}.{i}"}
+
+    observations, stacks = twins(schema, state_keys), []
+    large = {key: 1 for key in observations if nbytes[key] >= LEAST_POOLED_BYTES}
+    for i, (key, frames) in enumerate(sorted((large | stacked).items())):
+        name, array, keys = f"stack.{i}", arrays[key], [key, ("next", *key)] if key in observations else [key]
+        pair = (array, arrays[keys[1]]) if key in observations else (array[:-1], array[1:])
+        stacks.append({"array": name, "frames": frames, "axis": stack_axis(key, *pair, frames)})
+        spare = max(SPARE_FRAMES, min(LEAST_SPARE_BYTES * frames / nbytes[key], 2 * frames - 1, 6))
+        add_pool(name, rows := size + max(int(size * spare), 16 * frames), 2 * frames)
+        shapes |= {f"{name}.flags": (np.uint8, size), name: (array.dtype, rows, array[0].size // frames)}
+        places |= {key: {"array": name} for key in keys}
+
+    if keys := [key for key in nbytes if key not in places and root_key(key) in state_keys]:
+        kept = (2 if window.burn_in % window.stride else 1) / window.stride
+        spare = max(SPARE_STATES, LEAST_SPARE_BYTES / max(sum(nbytes[key] for key in keys), 1))
+        add_pool("state", rows := min(size, int(size * kept) + max(int(size * spare), 16)), 1)
+        add_columns("state", keys, rows)
+
+    offset = 0
+    for key in sorted(nbytes, key=lambda key: -nbytes[key]):  # largest first keeps each aligned
+        if key not in places and nbytes[key] in RECORD_FIELD_BYTES:
+            places[key] = {"array": "records", "offset": offset}
+            offset += nbytes[key]
+    shapes["records"] = np.uint8, size, -(-offset // 8) * 8
+    add_columns("step", [key for key in nbytes if key not in places], size)
+
+    described = [
+        {"key": key, "dtype": str(dtype).removeprefix("torch."), "shape": shape, **places[key]}
+        for key, (dtype, shape) in sorted(schema.items())
+    ]
+    groups = [{"key": key, "shape": shape} for key, shape in sorted(steps.groups.items())]
+    return {"keys": described, "groups": groups, "stacks": stacks, **place(shapes)}
 
 
 def _as_written(key: Key, schema: Schema) -> Key:
@@ -66,7 +105,7 @@ def pool_of(name: str) -> str | None:
     return found and (found[1] or found[3])
 
 
-def place(shapes: dict[str, tuple[Any, ...]]) -> dict[str, Any]:
+def place(shapes: Shapes) -> dict[str, Any]:
     """A layout's entries for arrays of these dtypes and shapes, and for the bookkeeping that they need."""
     size, arrays, ends = shapes["prev"][1], {}, {DATA: 0}
     shapes = {**shapes, "weights.negated": (np.float64, size), "marks": (np.uint8, size, MARK.itemsize)}
@@ -76,68 +115,6 @@ def place(shapes: dict[str, tuple[Any, ...]]) -> dict[str, Any]:
         end = ends.get(file, 0) + math.prod(shape) * np.dtype(dtype).itemsize
         ends[file] = -(-end // 64) * 64 if file == DATA else max(end, 1)
     return {"arrays": arrays, "files": ends}
-
-
-class _Plan:
-    def __init__(self, steps: Steps, size: int) -> None:
-        self.steps, self.size = steps, size
-        self.bytes = {key: steps.arrays[key][0].nbytes for key in steps.schema}
-        self.places: dict[Key, dict[str, Any]] = {}
-        self.stacks: list[dict[str, Any]] = []
-        self.shapes: dict[str, tuple[Any, ...]] = {}
-        self.add_array("prev", np.int64, size)
-        self.add_array("next", np.int64, size)
-        for level, length in enumerate(level_sizes(size)):
-            self.add_array(f"weights.{level}", np.float64, length)
-
-    def unplaced(self) -> list[Key]:
-        return sorted(self.bytes.keys() - self.places.keys())
-
-    def add_array(self, name: str, dtype: Any, *shape: int) -> None:
-        self.shapes[name] = (dtype, *shape)
-
-    def add_columns(self, prefix: str, keys: list[Key], slots: int) -> None:
-        for i, key in enumerate(keys):
-            self.add_array(f"{prefix}.{i}", self.steps.arrays[key].dtype, slots, *self.steps.schema[key][1])
-            self.places[key] = {"array": f"{prefix}.{i}"}
-
-    def add_records(self, keys: list[Key]) -> None:
-        offset = 0
-        for key in sorted(keys, key=lambda key: -self.bytes[key]):  # largest first keeps each aligned
-            self.places[key] = {"array": "records", "offset": offset}
-            offset += self.bytes[key]
-        self.add_array("records", np.uint8, self.size, -(-offset // 8) * 8)
-
-    def add_pool(self, name: str, slots: int, refs: int) -> None:
-        self.add_array(f"{name}.refs", np.int32, self.size, refs)
-        self.add_array(f"{name}.rows", np.int64, slots + 1, 2)
-        self.add_array(f"{name}.cursor", np.int64, 1)
-
-    def add_stack(self, keys: list[Key], frames: int) -> None:
-        name, array = f"stack.{len(self.stacks)}", self.steps.arrays[keys[0]]
-        pair = (array, self.steps.arrays[keys[1]]) if len(keys) == 2 else (array[:-1], array[1:])
-        self.stacks.append({"array": name, "frames": frames, "axis": stack_axis(keys[0], *pair, frames)})
-        spare = max(SPARE_FRAMES, min(LEAST_SPARE_BYTES * frames / self.bytes[keys[0]], 2 * frames - 1, 6))
-        slots = self.size + max(int(self.size * spare), 16 * frames)
-        self.add_pool(name, slots, 2 * frames)
-        self.add_array(f"{name}.flags", np.uint8, self.size)
-        self.add_array(name, array.dtype, slots, array[0].size // frames)
-        self.places |= {key: {"array": name} for key in keys}
-
-    def add_states(self, keys: list[Key], window: Window) -> None:
-        kept = (2 if window.burn_in % window.stride else 1) / window.stride
-        spare = max(SPARE_STATES, LEAST_SPARE_BYTES / max(sum(self.bytes[key] for key in keys), 1))
-        slots = min(self.size, int(self.size * kept) + max(int(self.size * spare), 16))
-        self.add_pool("state", slots, 1)
-        self.add_columns("state", keys, slots)
-
-    def as_json(self) -> dict[str, Any]:
-        keys = [
-            {"key": key, "dtype": str(dtype).removeprefix("torch."), "shape": shape, **self.places[key]}
-            for key, (dtype, shape) in sorted(self.steps.schema.items())
-        ]
-        groups = [{"key": key, "shape": shape} for key, shape in sorted(self.steps.groups.items())]
-        return {"keys": keys, "groups": groups, "stacks": self.stacks, **place(self.shapes)}
 
 
 def schema_of(layout: dict[str, Any]) -> Schema:

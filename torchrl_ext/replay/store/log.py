@@ -129,7 +129,7 @@ class StepLog:
         slots = self.slots(first, count)
         parts = [rows[slots] for rows in self._covered]
         for pool, hashes in zip(self.pools, digests):
-            parts.append(hashes[pool.refs[slots] % len(hashes)].view(np.uint8))
+            parts.append(hashes.take(pool.refs[slots] % len(hashes)).view(np.uint8))
         return digest(np.concatenate(parts, 1))
 
     def read(self, take: Callable[[np.ndarray], np.ndarray]) -> Arrays:

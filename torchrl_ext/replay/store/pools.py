@@ -50,7 +50,7 @@ class Pool:
 
     def _free_rows(self, count: int, tail: int) -> np.ndarray:
         """The next rows after the cursor that no step from `tail` on uses."""
-        start, width = int(self._cursor[0]) % self.rows, count
+        start, width = self._cursor.item() % self.rows, count
         if start + count <= self.rows and max(self._users[start : start + count].tolist(), default=0) <= tail:
             return np.arange(start, start + count)
         while True:
@@ -66,7 +66,7 @@ class Pool:
     def write(self, plan: PoolWrite, slots: Slots, ids: np.ndarray) -> None:
         for rows, contents in plan.parts:
             self._fill(rows, contents)
-            self._cursor[0] = rows[-1] + 1
+            self._cursor[0] = rows.item(-1) + 1
         self.refs[slots] = plan.refs
         self._users[plan.refs] = ids[:, None] + 1  # where a row recurs, the last id stands
 
@@ -179,7 +179,7 @@ class FramePool(Pool):
         k, (n, known) = self.frames, stacks.before.shape[:2]
         compared = links.compared and self.keys[0] in links.runs.twins
         if compared and np.count_nonzero(stacks.slides) == n and not np.count_nonzero(links.begins):
-            # What the rest of this method would work out for one more step of each env, in a fifth of the time.
+            # What the rest of this method would work out for one more step of each env, with far fewer calls.
             theirs, rows = self.refs.take(previous, 0), self._free_rows(n, tail)
             refs = np.concatenate([theirs[:, k:], theirs[:, k + 1 :], rows[:, None]], 1)
             return PoolWrite(refs, [(rows, [stacks.after[:, -1]])], SLIDES | FOLLOWS)

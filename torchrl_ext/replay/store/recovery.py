@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from torchrl_ext.replay.store.directory import Directory
 from torchrl_ext.replay.store.log import StepLog
 from torchrl_ext.replay.store.priorities import MOST_WEIGHT
 
@@ -45,50 +46,35 @@ def repair(log: StepLog) -> int:
     return int(np.count_nonzero(~sound))
 
 
-def _rehash(log: StepLog) -> tuple[np.ndarray, list[np.ndarray]]:
-    """What the checksums should be, up to the last slot that was written, and the hashes of the pools' rows."""
-    count = int(np.flatnonzero(log.marks["back"] | log.opens | log.checksums).max(initial=0)) + 1
-    digests = [pool.rehash(slice(count)) for pool in log.pools]
-    return log.hash_steps(0, count, digests) + log.ids[:count], digests
+def check(log: StepLog, head: int, holes: int, where: Any, seal: bool = False) -> tuple[np.ndarray, int, list[Any]]:
+    """The ids of the steps that are as they were written, how many others should be held, and the pools' hashes.
 
-
-def _verified(log: StepLog, checksums: np.ndarray, expected: int, holes: int) -> tuple[np.ndarray, int]:
-    """The ids of the steps that are as they were written, and how many that should be held are not among them."""
-    counters, count = log.counters, len(checksums)
-    ids = log.ids[:count]
+    `head` and `holes` are what the counters should be. With `seal`, steps are given checksums instead. If none is
+    left, the replay `where` is refused, unless that is None.
+    """
+    counters = log.counters
+    count = int(np.flatnonzero(log.marks["back"] | log.opens | log.checksums).max(initial=0)) + 1  # slots ever used
+    digests, ids = [pool.rehash(slice(count)) for pool in log.pools], log.ids[:count]
+    checksums = log.hash_steps(0, count, digests) + ids
+    if seal:
+        log.checksums[:count] = checksums
     sound = (checksums == log.checksums[:count]) & (checksums != 0) & (ids % log.size == np.arange(count))
     for pool in log.pools:
         sound &= (pool.refs[:count] < pool.rows).all(1)
     ids = ids[sound & (ids >= (counters.tail if counters.dirty else min(counters.filled_from, counters.tail)))]
-    head = expected
-    if ids.max(initial=-1) >= max(head, counters.dirty):  # the data is newer than the counters
-        head = int(ids.max()) + 1
-    ids = np.sort(ids[(ids >= head - log.size) & (ids < head)])
-    found = np.count_nonzero((ids >= counters.tail) & (ids < expected))
-    return ids, max(expected - counters.tail - holes - int(found), 0)
-
-
-def refuse_if_all_lost(log: StepLog, where: Any) -> None:
-    ids, lost = _verified(log, _rehash(log)[0], log.counters.head, log.counters.holes)
-    _refuse(ids, lost, where)
-
-
-def _refuse(ids: np.ndarray, lost: int, where: Any) -> None:
-    if lost and not len(ids):
+    newest = int(ids.max(initial=-1))
+    end = newest + 1 if newest >= max(head, counters.dirty) else head  # the data can be newer than the counters
+    ids = np.sort(ids[(ids >= end - log.size) & (ids < end)])
+    lost = max(head - counters.tail - holes - int(np.count_nonzero((ids >= counters.tail) & (ids < head))), 0)
+    if lost and not len(ids) and where is not None:
         raise ValueError(f"{where} is damaged: none of its {lost} steps matches its checksum")
+    return ids, lost, digests
 
 
-def verify(log: StepLog, head: int, holes: int, where: Any, seal: bool = False) -> int:
-    """Drop the steps that do not match their checksums, or with `seal` give checksums to steps that have none.
-
-    `head` and `holes` are what the counters should be. Says what was lost, and returns the steps' number.
-    """
+def verify(log: StepLog, directory: Directory, head: int, holes: int, where: Any, seal: bool = False) -> None:
+    """Drop the steps that `check` finds damaged, and say so in a warning and in the manifest."""
     counters, interrupted = log.counters, log.counters.dirty
-    checksums, digests = _rehash(log)
-    if seal:
-        log.checksums[: len(checksums)] = checksums
-    ids, lost = _verified(log, checksums, head, holes)
-    _refuse(ids, lost, where)
+    ids, lost, digests = check(log, head, holes, where, seal)
     counters.dirty = interrupted or 1
     failed = np.ones(log.size, bool)
     failed[ids % log.size] = False
@@ -103,12 +89,13 @@ def verify(log: StepLog, head: int, holes: int, where: Any, seal: bool = False) 
         loss = f"dropped {lost} steps that do not match their checksums" if lost else f"reset {reset} priorities"
         message = f"{where} was damaged, or copied while in use: {loss}. It holds {len(ids)} steps."
         warnings.warn(message, RuntimeWarning, stacklevel=2)
-    return lost
+    if lost:
+        directory.record(dropped=directory.manifest.get("dropped", 0) + lost)
 
 
 def faults(log: StepLog) -> list[str]:
     """What `verify` would find wrong. Only damage from outside can be."""
-    ids, lost = _verified(log, _rehash(log)[0], log.counters.head, log.counters.holes)
+    ids, lost, _ = check(log, log.counters.head, log.counters.holes, None)
     if lost:
         return [f"{lost} steps do not match their checksums"]
     if log.counters.dirty:

@@ -1,7 +1,7 @@
 """Which writers are running, and how the others ended. This concerns one run, and is no part of a copy.
 
 Each writer locks a numbered file, whose note counts once the lock is free. The note says from the start that the
-writer has died, so that a death needs nobody to report it. All but `end` need the directory's lock.
+writer has died, so that a death needs nobody to report it. `notes` and `forget_ended` need the directory's lock.
 """
 
 from __future__ import annotations
@@ -9,8 +9,9 @@ from __future__ import annotations
 import os
 from contextlib import suppress
 from io import FileIO
+from typing import Any
 
-from torchrl_ext.replay.store.directory import Directory
+from torchrl_ext.replay.store.directory import Directory, locked
 
 _FILE = "writer.{}.lock"
 
@@ -40,7 +41,9 @@ def forget_ended(directory: Directory) -> int:
     return [*running, False].index(False)
 
 
-def begin(directory: Directory) -> tuple[str, FileIO]:
+@locked
+def begin(owner: Any) -> tuple[str, FileIO]:
+    directory = owner.directory
     name = _FILE.format(forget_ended(directory))
     with directory.open_file(name) as file:
         file.write(f"its process ({os.getpid()}) died".encode())
