@@ -294,6 +294,39 @@ def test_an_agents_lost_life_stops_only_its_own_return():
     torch.testing.assert_close(together["td_error"], torch.stack([sample["td_error"] for sample in alone], 2))
 
 
+def predicting(core, name):
+    """A network with a world model's head, and the same network without it."""
+    torch.manual_seed(0)
+    plain = around(*CORES[core][0]())
+    head = Module(nn.Linear(WIDTH, WIDTH).double(), ["x"], [("next", name)])
+    return Chain(*plain, head), plain
+
+
+@pytest.mark.parametrize("core", ["none", "lstm", "cell", "transformer"])
+def test_a_predicted_observation_is_not_taken_for_state(core):
+    network, plain = predicting(core, "observation")
+    sample = make_sample(["^.......", " ..c..t"], 2, 3, CORES[core][1])
+    errors = loop_errors(sample, plain, plain, list(CORES[core][1]), 2)
+    assert_errors(R2D2Loss(network, gamma=0.9, delay_value=False), sample, errors)
+
+
+@pytest.mark.parametrize(("core", "state_keys"), [("none", []), ("lstm", []), ("cell", ["h"])])
+@pytest.mark.parametrize("reads_more", [False, True])
+def test_a_prediction_under_another_name_is_refused_until_the_state_is_named(core, state_keys, reads_more):
+    network, plain = predicting(core, "position")
+    inputs = ["position", "observation"] if reads_more else ["position"]
+    reader = Module(lambda position, *_: position, inputs, ["seen"])
+    network = Chain(reader, Module(plain[0].module, ["seen"], ["x"]), *network[1:])
+    sample = make_sample(["^......." if reads_more else "......."], 2, 3, CORES[core][1])
+    sample["position"], sample["next", "position"] = sample["observation"], sample["next", "observation"]
+    with pytest.raises(ValueError, match="'position'.*state_keys"):
+        R2D2Loss(network, delay_value=False)(sample)
+    errors = loop_errors(sample, plain, plain, list(CORES[core][1]), 2)
+    assert_errors(R2D2Loss(network, gamma=0.9, delay_value=False, state_keys=state_keys), sample, errors)
+    with pytest.raises(ValueError, match="state_keys has.*'seen'"):
+        R2D2Loss(network, state_keys=["seen"])
+
+
 def test_help_explains_every_argument():
     for name in inspect.signature(R2D2Loss.__init__).parameters.keys() - {"self"}:
         assert f"{name}: " in R2D2Loss.__doc__

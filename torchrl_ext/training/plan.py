@@ -17,7 +17,7 @@ from torch.nn.parameter import is_lazy
 from torchrl.modules import GRUModule, LSTMModule, QValueModule, TransformerModule, set_recurrent_mode
 
 from torchrl_ext._private import calls_by_position, has_hooks
-from torchrl_ext.batch import IS_INIT, Key, as_key
+from torchrl_ext.batch import DONE_NAMES, IS_INIT, Key, as_key
 from torchrl_ext.training.sequences import Leaves, Sequences, leaves_under
 from torchrl_ext.training.stages import (
     Attending,
@@ -36,6 +36,7 @@ from torchrl_ext.training.stages import (
 ROWS, TIMES = 3, 5  # the example that modules are tried on
 MASKED = 1e8  # values beyond this stand for illegal actions
 STOCK = (LSTMModule, GRUModule)
+FROM_ENV = {"observation", "pixels", "reward", *DONE_NAMES}  # what a network writes of these is a prediction
 
 
 def modules_in_turn(network: TensorDictModuleBase, outermost: bool = True) -> list[TensorDictModuleBase]:
@@ -50,7 +51,7 @@ def modules_in_turn(network: TensorDictModuleBase, outermost: bool = True) -> li
     return [module for member in members for module in modules_in_turn(member, False)]
 
 
-def state_keys(network: TensorDictModuleBase) -> list[Key]:
+def fed_back(network: TensorDictModuleBase) -> list[Key]:
     """The inputs that the network writes under "next". Either key may name a tensordict that holds the other."""
     inputs, written = [as_key(key) for key in network.in_keys], _declared(network, "out_keys")
     inputs += [key for key in _declared(network, "in_keys") if not is_under(key, written)]
@@ -59,15 +60,32 @@ def state_keys(network: TensorDictModuleBase) -> list[Key]:
     return [key for key in dict.fromkeys(found) if key != IS_INIT]
 
 
+def stock_state(network: nn.Module) -> list[Key]:
+    return [key for module in network.modules() if isinstance(module, STOCK) for key in fed_back(module)]
+
+
+def state_of(network: TensorDictModuleBase, named: list[Key] | None) -> list[Key]:
+    """Those of the inputs that are `fed_back` which an actor keeps. The env overwrites the others."""
+    keys, stock = fed_back(network), stock_state(network)
+    if named is None:
+        return [key for key in keys if key in stock or FROM_ENV.isdisjoint(key)]
+    for name in named:
+        if not any(is_under(key, [name]) for key in keys):
+            raise ValueError(f"state_keys has {name}, but the network does not read it and write {('next', *name)}.")
+    return [key for key in keys if is_under(key, stock + named)]
+
+
 def name_of(module: nn.Module) -> str:
     inner = module.module if type(module) is TensorDictModule else module
     return f"{getattr(inner, '__name__', type(inner).__name__)} (which writes {module.out_keys})"
 
 
 @torch.compiler.disable
-def plan(network: TensorDictModuleBase, sequences: Sequences, inputs: list[Key], action: Key) -> list[Stage]:
-    """The stages that run `network`. Its modules are tried, as copies, on a few steps of this sample."""
-    modules, keys, sample = modules_in_turn(network), state_keys(network), sequences.sample
+def plan(
+    network: TensorDictModuleBase, sequences: Sequences, inputs: list[Key], keys: list[Key], action: Key
+) -> list[Stage]:
+    """The stages that run `network`, whose state is at `keys`. Copies of its modules are tried on a few steps."""
+    modules, sample = modules_in_turn(network), sequences.sample
     groups = {as_key(key): value.shape[2:] for key, value in sample.items(True) if isinstance(value, TensorDictBase)}
     parts = [Part(module, groups) for module in modules]
     picked = np.random.default_rng(0).integers(len(sequences.main.time), size=ROWS * TIMES)
@@ -178,12 +196,10 @@ def _recurrence(
     part = parts[0]
     reads_action = any(_touches(later.module, "in_keys", action) for later in parts[1:])
     stepped = Stepped(parts, keys, action if reads_action else None)
-    stock = [module for module in part.module.modules() if isinstance(module, STOCK)]
-    layers = [layer for module in stock for layer in module.modules() if isinstance(layer, nn.RNNBase)]
     if (
         len(parts) > 1
-        or set(keys) != {key for module in stock for key in state_keys(module)}
-        or any(layer.bidirectional for layer in layers)
+        or set(keys) != set(stock_state(part.module))
+        or any(isinstance(layer, nn.RNNBase) and layer.bidirectional for layer in part.module.modules())
         or any(_touches(module, "in_keys", ("next", *key)) for module in modules for key in keys)
     ):
         return stepped

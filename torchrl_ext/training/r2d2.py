@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,9 +23,9 @@ from torchrl.objectives import LossModule, distance_loss
 
 from torchrl_ext._private import call_with_weights, unchecked_tensordict
 from torchrl_ext.batch import IS_INIT, LEARNING_MASK, MASK, VALIDITY_MASK, as_key, is_done
-from torchrl_ext.training.plan import name_of, plan, state_keys
+from torchrl_ext.training.plan import name_of, plan, state_of, stock_state
 from torchrl_ext.training.sequences import Sequences
-from torchrl_ext.training.stages import Attending, Memoryless, Stage, Stepped
+from torchrl_ext.training.stages import Attending, Memoryless, Stage, Stepped, is_under
 
 
 class R2D2Loss(LossModule):
@@ -53,6 +54,10 @@ class R2D2Loss(LossModule):
             that is kept inside a module is refused.
         gamma: the discount of each step, from 0 to 1.
         n_step: the most rewards in a target. By default the windows' `bootstrap`, and at least 1.
+        state_keys: which inputs are recurrent state, besides those of `LSTMModule`s and `GRUModule`s. Others
+            that the network writes under `"next"` are predictions, and are read from the sample. By default
+            only `"observation"`, `"pixels"`, `"reward"` and the done flags are, and a key is refused if it
+            is the only input or holds more than one number at the starts of episodes.
         stored_state: start a window from the state in the sample; if False, or if it holds none, from zeros.
         value_rescaling: learn values on the scale `h(x) = sign(x) (sqrt(|x| + 1) - 1) + 0.001 x`, so that
             rewards need no clipping.
@@ -93,6 +98,7 @@ class R2D2Loss(LossModule):
         *,
         gamma: float = 0.997,
         n_step: int | None = None,
+        state_keys: Sequence[NestedKey] | None = None,
         stored_state: bool = True,
         value_rescaling: bool = False,
         loss_function: str = "l2",
@@ -111,6 +117,8 @@ class R2D2Loss(LossModule):
             raise ValueError(f"loss_function must be 'l2', 'l1' or 'smooth_l1', got {loss_function!r}.")
         if reduction not in ("mean", "sum", "none"):
             raise ValueError(f"reduction must be 'mean', 'sum' or 'none', got {reduction!r}.")
+        if isinstance(state_keys, str):
+            raise TypeError(f"state_keys must be a list of keys, got {state_keys!r}.")
         if not isinstance(value_network, TensorDictModuleBase):
             value_network = QValueActor(value_network, action_space=action_space or "categorical")
         for module in value_network.modules():
@@ -128,7 +136,9 @@ class R2D2Loss(LossModule):
         self.reduction = reduction
         self.use_prioritized_weights = use_prioritized_weights
         self.convert_to_functional(value_network, "value_network", create_target_params=delay_value)
-        self.state_keys = state_keys(value_network)
+        self.state_keys = state_of(value_network, None if state_keys is None else list(map(as_key, state_keys)))
+        certain = stock_state(value_network) if state_keys is None else self.state_keys
+        self._guessed_state = [key for key in self.state_keys if key not in certain]
         inputs = map(as_key, self.value_network.in_keys)
         self.observation_keys = [key for key in inputs if key not in (*self.state_keys, IS_INIT)]
         self._stages: list[Stage] | None = None  # planned on the first sample
@@ -154,9 +164,13 @@ class R2D2Loss(LossModule):
         keys = self.tensor_keys
         sample = tensordict if tensordict.ndim == 2 else tensordict.reshape(-1, tensordict.shape[-1])
         sequences = Sequences(sample, self.state_keys, keys.terminated, self.n_step)
+        if self._guessed_state:
+            self._refuse_predictions(sequences)
         if self._stages is None:
             with self.value_network_params.to_module(self.value_network, preserve_module_state=False):
-                self._stages = plan(self.value_network, sequences, self.observation_keys, as_key(keys.action))
+                self._stages = plan(
+                    self.value_network, sequences, self.observation_keys, self.state_keys, as_key(keys.action)
+                )
         for stage in self._stages:
             if isinstance(stage, Attending) and sequences.leave_out_partial(name_of(stage.part.module)):
                 tensordict.set(MASK, sequences.tensor(sequences.mask).reshape(tensordict.shape))
@@ -187,6 +201,17 @@ class R2D2Loss(LossModule):
         if self.reduction == "mean":
             loss = loss / weights.sum().clamp_min(torch.finfo(weights.dtype).tiny)
         return unchecked_tensordict({"loss": loss}, torch.Size())
+
+    def _refuse_predictions(self, sequences: Sequences) -> None:
+        """State and a predicted observation are wired alike, but a primer starts state from one number."""
+        for key, state in sequences.before.items():
+            if is_under(key, self._guessed_state) and ("next", *key) in sequences.leaves:
+                starts = state[sequences.tensor(sequences.fresh)].flatten()
+                if not self.observation_keys or (starts != starts[:1]).any():
+                    raise ValueError(
+                        f"The network reads {key} and writes {('next', *key)}, which may be recurrent state or a "
+                        "prediction of what the env gives. List the keys that are state in state_keys, or pass []."
+                    )
 
     def _unroll(self, stages: list[Stage], sequences: Sequences) -> tuple[Tensor, Tensor]:
         """Online and target action values at the main steps."""
