@@ -18,7 +18,7 @@ from torchrl.modules import GRUModule, LSTMModule, QValueModule, TransformerModu
 
 from torchrl_ext._private import calls_by_position, has_hooks
 from torchrl_ext.batch import DONE_NAMES, IS_INIT, Key, as_key
-from torchrl_ext.training.sequences import Leaves, Sequences, leaves_under
+from torchrl_ext.training.sequences import Leaves, Sequences
 from torchrl_ext.training.stages import (
     Attending,
     Bare,
@@ -111,7 +111,7 @@ def plan(
             if own:
                 stages.append(_recurrence(members, own, before, modules, action))
             else:
-                stages.append(Attending(part) if attends else Memoryless(part))
+                stages.append(Attending([part], []) if attends else Memoryless(part))
     _refuse_overwritten(network, sequences, inputs, given, example)
 
     last_module = modules[-1]
@@ -224,7 +224,7 @@ def _refuse_overwritten(
 ) -> None:
     """If an actor's network overwrites an input, what it read is not stored."""
     outputs, follows = [as_key(key) for key in network.out_keys], sequences.tensor(sequences.follows)
-    for key, values in leaves_under(sequences.sample, inputs).items():
+    for key, values in sequences.under(inputs).items():
         if is_under(key, outputs) and not torch.equal(given[key], written[key]):
             after = sequences.sample.get(("next", *key))
             if torch.equal(values, after) or not torch.equal(values[:, 1:][follows], after[:, :-1][follows]):

@@ -172,27 +172,28 @@ class R2D2Loss(LossModule):
                     self.value_network, sequences, self.observation_keys, self.state_keys, as_key(keys.action)
                 )
         for stage in self._stages:
-            if isinstance(stage, Attending) and sequences.leave_out_partial(name_of(stage.part.module)):
+            if isinstance(stage, Attending) and sequences.leave_out_partial(name_of(stage.parts[0].module)):
                 tensordict.set(MASK, sequences.tensor(sequences.mask).reshape(tensordict.shape))
         with set_recurrent_mode(False):
             online, target = self._unroll(self._stages, sequences)
 
-        steps, rows, columns = sequences.learning_steps()
+        steps = sequences.learning_steps()
+        at = sequences.main.at[steps]
         values = online.index_select(0, sequences.tensor(steps))
-        action = sequences.take(sample[keys.action], rows, columns)
+        action = sequences.take(sample[keys.action], at)
         chosen = _pick(values, action.to(torch.uint8).argmax(-1) if action.shape == values.shape else action)
         with torch.no_grad():
             best = _pick(target, online.max(-1).indices) if self.double_dqn else target.amax(-1)
-            returns = self._returns(sequences, best, steps, rows, columns).to(chosen.dtype)
+            returns = self._returns(sequences, best, steps).to(chosen.dtype)
 
         def widen(per_step: Tensor) -> Tensor:
             full = per_step.new_zeros(sample.numel(), *per_step.shape[1:])
-            full.index_copy_(0, sequences.tensor(rows * sample.shape[1] + columns), per_step)
+            full.index_copy_(0, sequences.tensor(at), per_step)
             return full.reshape(*tensordict.shape, *per_step.shape[1:])
 
         tensordict.set(keys.priority, widen((chosen.detach() - returns).abs()).unsqueeze(-1))
         if self.use_prioritized_weights and (given := sample.get(keys.priority_weight, None)) is not None:
-            given = sequences.take(given, rows, columns).to(torch.promote_types(given.dtype, chosen.dtype))
+            given = sequences.take(given, at).to(torch.promote_types(given.dtype, chosen.dtype))
             weights = _widened(given.reshape(given.shape[: chosen.ndim]), chosen.ndim).expand_as(chosen)
         else:
             weights = torch.ones_like(chosen)
@@ -236,9 +237,7 @@ class R2D2Loss(LossModule):
         with torch.no_grad():
             return online, call_with_weights(self.value_network, self.target_value_network_params, action_values)
 
-    def _returns(
-        self, sequences: Sequences, values: Tensor, steps: np.ndarray, rows: np.ndarray, columns: np.ndarray
-    ) -> Tensor:
+    def _returns(self, sequences: Sequences, values: Tensor, steps: np.ndarray) -> Tensor:
         """The targets of these learning steps, given the state values of all main steps.
 
         What does not depend on the values is worked out in numpy, whose calls cost less.
@@ -247,19 +246,19 @@ class R2D2Loss(LossModule):
         dtype = torch.promote_types(values.dtype, torch.float32)
         reward = _by_step(sequences.under_next(keys.reward).to(dtype), ndim)
         terminated, done = (_by_step(sequences.under_next(key).bool(), ndim) for key in (keys.terminated, keys.done))
+        at, of = main.at[steps], main.sequence[steps]
         # [ahead, learning step, ...]
         ahead = np.arange(sequences.n_step)[:, None]
-        at = rows * sequences.mask.shape[1] + columns
-        last = at + np.minimum(sequences.last[main.sequence[steps]] - columns, sequences.n_step - 1)
-        window = np.minimum(at + ahead, last)
-        stops = (terminated | done).take(window, 0) | _widened(window == last, ndim + 1)
-        counts = np.ones_like(stops)
-        counts[1:] = ~np.logical_or.accumulate(stops[:-1])
+        window = np.minimum(at + ahead, sequences.last[of])
+        stops = terminated | done
+        stops[sequences.last] = True
+        counts = np.ones((*window.shape, *stops.shape[1:]), bool)
+        counts[1:] = ~np.logical_or.accumulate(stops.take(window[:-1], 0))
         rewards = np.where(counts, reward.take(window, 0), 0) * _widened(self.gamma**ahead, ndim + 1)
         k = counts.sum(0)
         over = (terminated.take(window, 0) & counts).any(0)
-        time = np.minimum(_widened(main.time[steps], ndim) + k, len(main.grid) - 1)
-        reached = sequences.tensor(main.grid[time, _widened(main.rank[steps], ndim)])
+        time = np.minimum(_widened(main.time[steps], ndim) + k, _widened(main.lengths[of] - 1, ndim))
+        reached = sequences.tensor((main.sizes.cumsum() - main.sizes)[time] + _widened(of, ndim))
 
         value = values.gather(0, reached.expand(-1, *values.shape[1:])).to(dtype)
         if self.value_rescaling:

@@ -9,7 +9,6 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 
-import numpy as np
 import torch
 from tensordict.nn import TensorDictModuleBase
 from torch import Tensor
@@ -64,30 +63,6 @@ class Memoryless:
 
 
 @dataclass
-class Attending:
-    """A module that looks back over its episode without any state, as `TransformerModule` does."""
-
-    part: Part
-
-    def __call__(self, burn_in: Leaves, main: Leaves, sequences: Sequences, state: Leaves) -> None:
-        before, after = sequences.burn_in, sequences.main
-        of = np.concatenate([before.sequence, after.sequence])
-        time = np.concatenate([before.time, after.time + before.lengths[after.sequence]])
-        grid = np.zeros((len(after.lengths), time.max() + 1), np.int64)
-        grid[of, time] = np.arange(len(of))
-        index = sequences.tensor(np.maximum.accumulate(grid, 1))
-        steps = {key: torch.cat([burn_in[key], value]) if burn_in else value for key, value in main.items()}
-        windows = {key: value[index] for key, value in steps.items()}
-        windows[IS_INIT][:, 0], windows[IS_INIT][:, 1:] = True, False
-        for key, value in self.part.on_windows(windows).items():
-            if value is not windows.get(key):
-                value = sequences.take(value, of, time)
-                main[key] = value[len(before.time) :]
-                if burn_in:
-                    burn_in[key] = value[: len(before.time)].detach()
-
-
-@dataclass
 class Stepped:
     """Modules that pass state on under "next", called once for each step."""
 
@@ -96,36 +71,36 @@ class Stepped:
     action: Key | None = None  # set if they read an action: they get the one that was taken
 
     def __call__(self, burn_in: Leaves, main: Leaves, sequences: Sequences, state: Leaves) -> None:
-        state = self.own(state, sequences)
-        if burn_in:
-            with torch.no_grad():
-                state = self.warm_up(burn_in, state, sequences)
-        self.run(main, sequences.main, state, sequences)
+        state = self.warm_up(burn_in, self.own(state), sequences)
+        self.in_blocks(main, self.blocks(sequences.main), state)
 
     def warm_up(self, data: Leaves, state: Leaves, sequences: Sequences) -> Leaves:
         """The state after the burn-in, which some sequences may lack."""
         steps = sequences.burn_in
-        if steps.sizes[-1] == len(steps.lengths):  # all are as long, and so in their own order
-            return self.run(data, steps, state, sequences)
-        order = sequences.tensor(steps.order)
-        warm = self.run(data, steps, select(state, order), sequences)
+        if not data:
+            return state
+        with torch.no_grad():
+            if steps.sizes[-1] == len(steps.lengths):  # all are as long, and so in their own order
+                return self.in_blocks(data, self.blocks(steps), state)
+            order = sequences.tensor(steps.order)
+            warm = self.in_blocks(data, self.blocks(steps), select(state, order))
         for key, value in warm.items():
             cold = state[key] if key in state else value.new_zeros(len(steps.lengths), *value.shape[1:])
             warm[key] = cold.to(value.dtype).index_copy(0, order, value)
         return warm
 
-    def own(self, state: Leaves, sequences: Sequences) -> Leaves:
+    def own(self, state: Leaves) -> Leaves:
         return {key: value for key, value in state.items() if key in self.keys or is_under(key, self.keys)}
 
     def needed(self, data: Leaves) -> Leaves:
         return data
 
-    def run(self, data: Leaves, steps: Steps, state: Leaves, sequences: Sequences) -> Leaves:
-        """Add the outputs to `data`, and return the state after each sequence."""
-        return self.in_blocks(data, [(1, size) for size in steps.sizes.tolist()], state)
+    def blocks(self, steps: Steps) -> list[tuple[int, int]]:
+        """The numbers of times and of sequences in each call."""
+        return [(1, size) for size in steps.sizes.tolist()]
 
     def in_blocks(self, data: Leaves, blocks: list[tuple[int, int]], state: Leaves) -> Leaves:
-        """`run`, for blocks of (times, sequences)."""
+        """Add the outputs to `data`, and return the state after each sequence."""
         if len(blocks) == 1:
             out, state = self.advance(self.needed(data), state, blocks[0][1])
             data.update(out)
@@ -159,22 +134,30 @@ class Stepped:
 class Windowed(Stepped):
     """A module whose state is all that of stock `LSTMModule`s and `GRUModule`s, which take many steps a call."""
 
-    def own(self, state: Leaves, sequences: Sequences) -> Leaves:
-        """They clear their state at "is_init" when they act, but not in recurrent mode."""
-        if not sequences.fresh.any():
-            return super().own(state, sequences)
-        fresh = sequences.tensor(sequences.fresh.nonzero()[0])
-        return {key: value.index_fill(0, fresh, 0) for key, value in super().own(state, sequences).items()}
+    def __call__(self, burn_in: Leaves, main: Leaves, sequences: Sequences, state: Leaves) -> None:
+        state = self.own(state)
+        if sequences.fresh.any():  # they clear their state at "is_init" when they act, but not in recurrent mode
+            fresh = sequences.tensor(sequences.fresh.nonzero()[0])
+            state = {key: value.index_fill(0, fresh, 0) for key, value in state.items()}
+        if torch.is_grad_enabled():
+            state, burn_in = self.warm_up(burn_in, state, sequences), {}
+        self.at_once(burn_in, main, sequences, state)
 
-    def run(self, data: Leaves, steps: Steps, state: Leaves, sequences: Sequences) -> Leaves:
-        blocks = [(len(list(times)), size) for size, times in groupby(steps.sizes.tolist())]
-        if steps is sequences.burn_in or len(blocks) == 1:
-            return self.in_blocks(data, blocks, state)
-        # The last state is not needed, so one call on padded sequences will do.
-        size = len(steps.order)
-        out, _ = self.advance(select(self.needed(data), sequences.tensor(steps.grid.ravel())), state, size)
-        data.update(select(out, sequences.tensor(steps.time * size + steps.rank)))
-        return {}
+    def at_once(self, burn_in: Leaves, main: Leaves, sequences: Sequences, state: Leaves) -> None:
+        """One call on the burn-in, if it is given, and the main steps."""
+        size, first = len(sequences.begin), len(sequences.burn_in.at) if burn_in else 0
+        data = join([self.needed(burn_in), self.needed(main)]) if burn_in else self.needed(main)
+        if padding := sequences.padding(bool(burn_in)):
+            out = select(self.advance(select(data, padding[0]), state, size)[0], padding[1])
+        else:
+            out = self.advance(data, state, size)[0]
+        for key, value in out.items():
+            main[key] = value[first:] if burn_in else value
+            if burn_in:
+                burn_in[key] = value[:first].detach()
+
+    def blocks(self, steps: Steps) -> list[tuple[int, int]]:
+        return [(len(list(times)), size) for size, times in groupby(steps.sizes.tolist())]
 
     def advance(self, data: Leaves, state: Leaves, size: int) -> tuple[Leaves, Leaves]:
         windows = {key: to_windows(value, size) for key, value in data.items()}
@@ -184,6 +167,18 @@ class Windowed(Stepped):
         state = {key: value[:, -1] for key, value in self.next_state(out).items()}
         new = (key for key in out if out[key] is not windows.get(key) and key[1:] not in state)
         return {key: from_windows(out[key]) for key in new}, state
+
+
+class Attending(Windowed):
+    """A module that looks back over its episode without any state, as `TransformerModule` does."""
+
+    def __call__(self, burn_in: Leaves, main: Leaves, sequences: Sequences, state: Leaves) -> None:
+        self.at_once(burn_in, main, sequences, {})
+
+    def advance(self, data: Leaves, state: Leaves, size: int) -> tuple[Leaves, Leaves]:
+        is_init = torch.zeros_like(data[IS_INIT])
+        is_init[:size] = True
+        return super().advance(data | {IS_INIT: is_init}, state, size)
 
 
 class Bare(Windowed):
@@ -208,7 +203,7 @@ class Bare(Windowed):
         return {self.result: from_windows(out)}, state
 
 
-Stage = Memoryless | Attending | Stepped
+Stage = Memoryless | Stepped
 
 
 def is_under(key: Key, prefixes: Collection[Key]) -> bool:
