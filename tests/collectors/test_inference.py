@@ -2,10 +2,12 @@
 
 import copy
 import os
+import random
 import threading
 import time
 from functools import partial
 
+import numpy as np
 import psutil
 import pytest
 import torch
@@ -13,7 +15,7 @@ from tensordict import NonTensorStack
 from tensordict.nn import TensorDictModule, TensorDictSequential
 from torch import nn
 from torchrl.data import Bounded, Categorical, NonTensor
-from torchrl.envs import ExplorationType, GymWrapper
+from torchrl.envs import ExplorationType, GymWrapper, exploration_type
 from torchrl.modules import Actor, AdditiveGaussianModule, EGreedyModule, NoisyLinear, QValueModule, RandomPolicy
 
 from tests.collectors import world
@@ -83,6 +85,57 @@ def test_noise_follows_the_distribution_and_is_shared_by_no_two_steps():
     assert noise.mean().abs() < 0.06 and (noise.std() - 1).abs() < 0.05
     assert len(noise.round(decimals=4).unique(dim=0)) >= len(noise) - 1
     assert torch.equal(greedy["action"], greedy["loc"])
+
+
+GENERATOR = np.random.default_rng()
+ONE_A_CALL = {
+    "a number": lambda: torch.rand((), dtype=torch.double),
+    "as many as there are rows": lambda: torch.randn(12, dtype=torch.double)[0],
+    "a torch generator": partial(lambda own: torch.rand((), generator=own, dtype=torch.double), torch.Generator()),
+    "python": lambda: random.random(),
+    "numpy": lambda: np.random.rand(),
+    "a global generator": lambda: GENERATOR.random(),
+    "a kept generator": partial(np.random.RandomState.rand, np.random.RandomState(0)),
+}
+
+
+def coin(draw):
+    return TensorDictModule(lambda x: torch.zeros(len(x), dtype=torch.double) + draw(), ["observation"], ["coin"])
+
+
+@pytest.mark.parametrize("name", ONE_A_CALL)
+def test_a_draw_without_rows_is_made_for_each_worker(name):
+    """In a plain loop over the workers, each step has a draw of its own."""
+    policy = TensorDictSequential(probe(), coin(ONE_A_CALL[name]), marker(1.0))
+    with Batched(counts(4), policy, frames_per_batch=4 * 40) as collector:
+        batches = take(collector, 2)
+        assert "not batched (workers would share its draw" in repr(collector)
+    assert_nothing_lost(batches)
+    assert len(torch.cat(batches)["coin"].unique()) == 2 * 4 * 40
+
+
+def test_such_a_draw_after_the_network_leaves_that_batched_and_repeats_with_a_seed():
+    def run(**keywords):
+        policy = TensorDictSequential(probe(), marker(1.0), coin(ONE_A_CALL["a number"]))
+        with Batched(counts(4), policy, frames_per_batch=4 * 20, **keywords) as collector:
+            collector.set_seed(0)
+            return collector.next()
+
+    batch = run()
+    assert len(batch["coin"].unique()) == 4 * 20 and batch["rows"].max() > 1
+    assert torch.equal(batch["coin"], run(engine="torch")["coin"])
+
+
+def test_such_a_draw_is_found_when_exploration_begins_and_under_torch_compile():
+    def explore():
+        return torch.rand((), dtype=torch.double) if exploration_type() == ExplorationType.RANDOM else 0
+
+    policy = TensorDictSequential(probe(), coin(explore), marker(1.0))
+    keywords = {"exploration_type": ExplorationType.MODE, "compile_policy": {"backend": "eager"}}
+    with Batched(counts(4), policy, frames_per_batch=4 * 20, **keywords) as collector:
+        assert collector.next()["rows"].max() > 1
+        collector.exploration_type = ExplorationType.RANDOM
+        assert len(collector.next()["coin"].unique()) == 4 * 20
 
 
 def exploring(eps):

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
-from itertools import accumulate
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -28,6 +28,7 @@ from torchrl_ext.collectors.step import Step
 
 _SLOW_FIRST_CALLS = 3  # of each size, with a GPU or torch.compile: they load kernels, compile, and record graphs
 _MOST_PADDED_RUNS = 500
+_LONGEST_UNCHECKED = 4096  # calls
 _AS_IT_IS = nullcontext()
 
 
@@ -45,6 +46,21 @@ class Batch:
         step.sealed = True
         return step
 
+    def gather(self, calls: Sequence[Call]) -> int:
+        """Copy these workers' rows in, and return their number."""
+        rows = 0
+        for call in calls:
+            call.place = slice(rows, rows := rows + len(call.records))
+            self.records[call.place] = call.records
+            for key, value in call.objects.items():
+                self.arrays[key][call.place] = value
+        return rows
+
+    def scatter(self, calls: Sequence[Call]) -> None:
+        for call in calls:
+            call.records[...] = self.records[call.place]
+            call.objects = {key: self.arrays[key][call.place].copy() for key in self.object_outputs}
+
 
 @dataclass(eq=False)
 class Call:
@@ -54,7 +70,8 @@ class Call:
     batch: Batch
     records: np.ndarray
     seed: int
-    objects: Arrays = field(default_factory=dict)
+    objects: Arrays
+    place: slice = field(init=False)  # in the batch
     error: Exception | None = None
 
 
@@ -90,46 +107,65 @@ class Batcher:
         """An error goes to the workers whose rows cause it. If none does alone, it is raised."""
         replicas = {self._seats.acting(call.seat)[0] for call in calls}
         origins = {replica.origin for replica in replicas}
-        whole = len(calls) == 1 or (len(replicas) == 1 and all(own.sharing is Sharing.WHOLE for own in origins))
-        sharing = Sharing.WHOLE if whole else Sharing.HEAD
+        sharing = max(Sharing.WHOLE if len(replicas) == 1 else Sharing.HEAD, *(own.sharing for own in origins))
+        if len(calls) == 1 or sharing is Sharing.NOTHING:
+            return self._one_by_one(calls)
+        done = min(origin.shared_calls[sharing] for origin in origins)
         try:
-            self._run(calls, whole)
-        except Exception as error:
-            if len(calls) == 1:
-                calls[0].error = error
+            draw = self._draw_without_rows(calls, sharing) if _is_checked(done) else None
+            if not draw:
+                self._run(calls, sharing)
+                for origin in origins:
+                    origin.shared_calls[sharing] += 1
                 return
-            for call in calls:
-                self.run([call])
+            reason = f"workers would share its draw from {draw}"
+        except Exception as error:
+            draw, reason = None, f"on several workers' rows it raises {error!r:.200}"
+            self._one_by_one(calls)
             if any(call.error for call in calls):
                 return
-            if all(sharing in origin.proven for origin in origins):
+            if done:
                 raise
-            for replica in replicas:
-                self._share_less(
-                    replica, head_is_fit=whole, reason=f"on several workers' rows it raises {error!r:.200}"
-                )
-        else:
-            for origin in origins if len(calls) > 1 else ():
-                origin.proven.add(sharing)
+        for replica in replicas:
+            self._share_less(replica, head_is_fit=sharing is Sharing.WHOLE, reason=reason)
+        if draw:
+            self.run(calls)
 
-    def _run(self, calls: Sequence[Call], whole: bool) -> None:
-        batch, replica = calls[0].batch, self._seats.acting(calls[0].seat)[not whole]
-        parts = [(len(call.records), call.seed) for call in calls]
-        ends = list(accumulate(size for size, _ in parts))
-        rows, places = ends[-1], [slice(end - size, end) for (size, _), end in zip(parts, ends)]
-        for call, place in zip(calls, places):
-            batch.records[place] = call.records
-            for key, value in call.objects.items():
-                batch.arrays[key][place] = value
+    def _one_by_one(self, calls: Sequence[Call]) -> None:
+        for call in calls:
+            try:
+                self._run([call], Sharing.WHOLE)
+            except Exception as error:
+                call.error = error
+
+    def _run(self, calls: Sequence[Call], sharing: Sharing) -> None:
+        batch, replica = calls[0].batch, self._seats.acting(calls[0].seat)[sharing]
+        rows, parts = batch.gather(calls), [(len(call.records), call.seed) for call in calls]
         self._runs[rows] += 1
-        engine = self._engine(replica, batch, rows) if whole else self._shared_head(replica, calls, parts)
+        if sharing is Sharing.WHOLE:
+            engine = self._engine(replica, batch, rows)
+        else:
+            engine = self._eager_engine(self._with_tails(replica, calls), replica, batch, rows)
         if padding := engine.step.shape[0] - rows:
             batch.records[rows : rows + padding] = batch.records[0]
             parts.append((padding, 0))
         self._act(engine, replica, [call.seat for call in calls], parts, is_new=self._runs[rows] <= self._slow_runs)
-        for call, place in zip(calls, places):
-            call.records[...] = batch.records[place]
-            call.objects = {key: batch.arrays[key][place].copy() for key in batch.object_outputs}
+        batch.scatter(calls)
+
+    def _draw_without_rows(self, calls: Sequence[Call], sharing: Sharing) -> str | None:
+        """Try what these workers would share on all their rows and on one's, to find a draw that does not grow."""
+        batch, replica = calls[0].batch, self._seats.acting(calls[0].seat)[sharing]
+
+        def draws(some: Sequence[Call]) -> set[tuple[str, int]]:
+            rows, own = batch.gather(some), replica.own
+            if sharing is Sharing.HEAD:
+                own = SharedHead(replica, batch.form.step.outputs, [rows], lambda _: []).as_copy()
+            self._control.enter(Phase.BUILD if replica.device else Phase.POLICY)
+            return self._seats.generators.draws_in(partial(self._eager_engine(own, replica, batch, rows).act, ...))
+
+        together, rows = draws(calls), sum(len(call.records) for call in calls)
+        alone = draws(calls[:1]) if together else set()
+        return next((name for name, size in together if size % rows or (size and (name, size) in alone)), None)
 
     def _engine(self, replica: Replica, batch: Batch, rows: int) -> Policy:
         """Each size needs a trace of its own, so rare ones are padded to a power of two, where that has no effect."""
@@ -145,29 +181,29 @@ class Batcher:
             replica.engines[batch, rows] = engine
         return replica.engines[batch, rows]
 
-    def _shared_head(self, head: Replica, calls: Sequence[Call], parts: list[tuple[int, int]]) -> Policy:
-        batch, rows = calls[0].batch, [own for own, _ in parts]
+    def _eager_engine(self, own: PolicyCopy, replica: Replica, batch: Batch, rows: int) -> Policy:
+        engine = make_engine(own, replica, batch.step(rows), eager(self._settings), self._pause)
+        engine.take_over(batch.form.env_keys)
+        return engine
+
+    def _with_tails(self, head: Replica, calls: Sequence[Call]) -> PolicyCopy:
+        rows = [len(call.records) for call in calls]
         draws = 0  # that the head has made
 
         def tail(i: int) -> list[Any]:
             nonlocal draws
             if self.noise:
                 draws = draws if i else self.noise.draws
-                self.noise.begin([parts[i]], head.device, draws)
+                self.noise.begin([(rows[i], calls[i].seed)], head.device, draws)
             return calls[i].seat.replica.stages()[1]
 
-        policy = SharedHead(head, batch.form.step.outputs, rows, tail)
-        engine = make_engine(
-            PolicyCopy(policy, policy), head, batch.step(sum(rows)), eager(self._settings), self._pause
-        )
-        engine.take_over(batch.form.env_keys)
-        return engine
+        return SharedHead(head, calls[0].batch.form.step.outputs, rows, tail).as_copy()
 
     def _act(
         self, engine: Policy, replica: Replica, seats: list[Seat], parts: list[tuple[int, int]], is_new: bool
     ) -> None:
         origin, compiles = replica.origin, self._settings.compile_policy is not None
-        checks = not origin.calls & (origin.calls - 1) and origin.sharing is not Sharing.NOTHING  # ever more rarely
+        checks = _is_checked(origin.calls) and origin.sharing is not Sharing.NOTHING
         noise = None if compiles else self.noise  # torch.compile gives up under a dispatch mode
         with self._looking_for_memory(replica, seats) if checks else _AS_IT_IS:
             self._control.enter(Phase.BUILD if is_new and (compiles or replica.device) else Phase.POLICY)
@@ -209,3 +245,8 @@ class Batcher:
                 logging.getLogger("torchrl_ext").warning(
                     "batched_inference calls the policy for each worker: %s", reason
                 )
+
+
+def _is_checked(calls: int) -> bool:
+    """Whether the call after so many is looked into: the first, and then ever fewer."""
+    return calls & (calls - 1) == 0 or calls % _LONGEST_UNCHECKED == 0

@@ -67,6 +67,9 @@ class SharedHead(TensorDictModuleBase):
         self.in_keys, self.out_keys = head.own.policy.in_keys, list(out_keys)
         self._stages, self._rows, self._tail = head.stages()[0], rows, tail
 
+    def as_copy(self) -> PolicyCopy:
+        return PolicyCopy(self, self)
+
     def forward(self, data: TensorDictBase) -> TensorDictBase:
         parts = _through(self._stages, data.copy()).split(self._rows)
         parts = [_through(self._tail(i), part).select(*self.out_keys, strict=False) for i, part in enumerate(parts)]

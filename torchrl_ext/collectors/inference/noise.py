@@ -1,14 +1,18 @@
-"""Noise that does not depend on which workers happen to share a call, so that seeded runs repeat."""
+"""Keeping each worker's noise its own, whichever workers happen to share a call."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import gc
+import pickle
+import random
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 
 from torchrl_ext._private import TorchDispatchMode, schema_of
-from torchrl_ext.collectors.tracing.graph import aten
+from torchrl_ext.collectors.tracing.graph import aten, found_in
 
 # In these, no row of the result depends on another. Those that go by vector take one of one dimension as a row.
 _IN_PLACE = {aten.normal_, aten.uniform_, aten.exponential_, aten.random_, aten.bernoulli_, aten.cauchy_}
@@ -16,6 +20,38 @@ _BY_ELEMENT = {aten.rand, aten.randn, aten.randint, aten.rand_like, aten.randn_l
 _BY_ELEMENT |= {aten.bernoulli, aten.poisson, aten.binomial, aten._standard_gamma, *_IN_PLACE}
 _BY_VECTOR = {aten.multinomial, aten._sample_dirichlet}
 _DRAWS = _BY_ELEMENT | _BY_VECTOR  # any other goes on from the latest seed
+GENERATORS = (random.Random, np.random.RandomState, np.random.Generator)  # whose draws torch does not see
+
+
+class Generators:
+    """Those of Python and numpy that this process has, wherever a policy keeps them."""
+
+    def __init__(self) -> None:
+        self._found = [own for own in gc.get_objects() if type(own) in GENERATORS]
+
+    def state(self) -> bytes:
+        return pickle.dumps((random.getstate(), np.random.get_state(), self._found))
+
+    def draws_in(self, call: Callable[[], Any]) -> set[tuple[str, int]]:
+        """The name and size of each draw that the call makes. One that is not torch's counts as one number."""
+        before = self.state()
+        with torch.compiler.set_stance("force_eager"), _Draws() as draws:
+            call()
+        return draws.seen if self.state() == before else {("numpy or Python", 1)}
+
+
+class _Draws(TorchDispatchMode):
+    supports_higher_order_operators = True
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.seen: set[tuple[str, int]] = set()
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = op(*args, **kwargs or {})
+        if torch.Tag.nondeterministic_seeded in getattr(op, "tags", ()):
+            self.seen.add((str(op), next(found_in(result, torch.Tensor)).numel()))
+        return result
 
 
 class NoiseByWorker(TorchDispatchMode):

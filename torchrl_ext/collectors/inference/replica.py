@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from collections import Counter
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -15,10 +16,12 @@ import numpy as np
 import torch
 from tensordict.nn import TensorDictSequential
 from torch.nn.parameter import is_lazy
+from torchrl.envs import exploration_type
 
 from torchrl_ext._private import has_hooks
 from torchrl_ext.batch import to_numpy
 from torchrl_ext.collectors.changes import ChangeReceiver
+from torchrl_ext.collectors.inference.noise import GENERATORS
 from torchrl_ext.collectors.policies.base import Policy, device_of, load_into
 from torchrl_ext.collectors.protocol.messages import PolicySource
 from torchrl_ext.collectors.protocol.pickling import CHANGES, PolicyCopy, dumps, dumps_except, is_shared, loads
@@ -46,8 +49,8 @@ class Origin:
     reason: str = ""  # why not more
     remembers: bool = False  # it keeps tensors from call to call, so each worker needs a replica
     calls: int = 0  # since it was last in a new mode
-    proven: set[Sharing] = field(default_factory=set)  # the ways in which a shared call has worked
-    modes: set[tuple[bool, ...]] = field(default_factory=set)  # the `training` flags that its modules have had
+    shared_calls: Counter[Sharing] = field(default_factory=Counter)  # those of them that have worked, of each kind
+    modes: set[Hashable] = field(default_factory=set)  # the exploration types and `training` flags that it has had
 
 
 class Replica:
@@ -73,7 +76,7 @@ class Replica:
         def stays(value: Any) -> bool:
             if type(value) is torch.Tensor and value.data_ptr() in large:
                 return True
-            return isinstance(value, (type, torch.Generator, np.random.Generator)) or is_shared(value)
+            return isinstance(value, (type, torch.Generator, *GENERATORS)) or is_shared(value)
 
         try:
             data, kept = dumps_except(own, stays)
@@ -138,10 +141,10 @@ class Replica:
         self.refresh()
 
     def refresh(self) -> None:
-        modes = tuple(own.training for own in self.own.module.modules())
-        if modes not in self.origin.modes:  # it may remember now, as a batch norm does after `train()`
+        modes = exploration_type(), *(own.training for own in self.own.module.modules())
+        if modes not in self.origin.modes:  # it may remember or draw now, as a batch norm does after `train()`
             self.origin.modes.add(modes)
-            self.origin.calls = 0
+            self.origin.calls, self.origin.shared_calls = 0, Counter()
         for engine in self.engines.values():
             engine.refresh()
 
@@ -157,11 +160,7 @@ class Replica:
         if not plain or has_hooks(policy) or policy.partial_tolerant:
             return [], []
         stages = [policy[i] for i in range(len(policy))]
-        learnt = [
-            i
-            for i, own in enumerate(stages)
-            if isinstance(own, torch.nn.Module) and any(True for _ in own.parameters())
-        ]
+        learnt = [i for i, own in enumerate(stages) if isinstance(own, torch.nn.Module) and list(own.parameters())]
         cut = learnt[-1] + 1 if learnt else len(stages)
         return (stages[:cut], stages[cut:]) if cut < len(stages) else ([], [])
 

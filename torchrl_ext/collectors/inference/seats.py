@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import os
-import pickle
-import random
 import time
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Mapping
@@ -12,9 +10,9 @@ from dataclasses import dataclass
 from hashlib import sha256
 from typing import Any, TypeVar
 
-import numpy as np
 import torch
 
+from torchrl_ext.collectors.inference.noise import Generators
 from torchrl_ext.collectors.inference.replica import Replica, Sharing, first_alike
 from torchrl_ext.collectors.protocol.control import ControlBlock, Offer
 from torchrl_ext.collectors.protocol.messages import PolicySource
@@ -34,6 +32,10 @@ class Seat:
     offer: Offer | None = None  # the weights that it has, while its worker's control block holds them
     loaded: Offer | None = None  # its latest weights, also after a restart
 
+    @property
+    def version(self) -> int:
+        return self.offer.version if self.offer else 0
+
     def has_news(self) -> bool:
         return self.control is not None and self.control.offered != self.offer and self.control.offered.region >= 0
 
@@ -43,11 +45,6 @@ def grouped(items: Iterable[_T], key: Callable[[_T], Hashable]) -> list[list[_T]
     for item in items:
         groups[key(item)].append(item)
     return list(groups.values())
-
-
-def _generator_states() -> Any:
-    states = [torch.get_rng_state(), *(torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else ())]
-    return [own.numpy().tobytes() for own in states], pickle.dumps(np.random.get_state()), random.getstate()
 
 
 class Seats:
@@ -61,6 +58,7 @@ class Seats:
         self._store = store
         replicas = {source: Replica.of(source) for source in dict.fromkeys(sources.values())}
         self.by_serial = {serial: Seat(replicas[source]) for serial, source in sources.items()}
+        self.generators = Generators()  # once the policies have made theirs
         self._alike: tuple[dict[Replica, Replica], dict[Replica, Replica]] | None = None  # as wholes; in their heads
 
     def replicas(self) -> list[Replica]:
@@ -117,11 +115,11 @@ class Seats:
         self.regroup(apart=seats)
         found = {}
         for first, *others in grouped(seats, lambda seat: seat.replica):
-            replica, call, generators = first.replica, calls[seats.index(first)], _generator_states()
+            replica, call, generators = first.replica, calls[seats.index(first)], self._generator_states()
             unused = replica.freeze() if others else None
             try:
                 found.update(dict.fromkeys([first, *others], replica.call(apply, call)))
-                if _generator_states() != generators:  # as `reset_noise` does: each worker gets a draw of its own
+                if self._generator_states() != generators:  # as `reset_noise` does: each worker gets a draw of its own
                     for seat in [first, *others]:
                         seat.history = os.urandom(16)
                         if unused and seat is not first:
@@ -132,6 +130,10 @@ class Seats:
                     seat.replica.called = True
         self.regroup()
         return [found[seat] for seat in seats]
+
+    def _generator_states(self) -> Any:
+        states = [torch.get_rng_state(), *(torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else ())]
+        return [own.numpy().tobytes() for own in states], self.generators.state()
 
     def regroup(self, apart: Iterable[Seat] = ()) -> None:
         """Copy replicas whose seats have come to differ, and drop those that have become the same as an older one."""

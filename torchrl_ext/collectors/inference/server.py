@@ -125,7 +125,7 @@ class InferenceServer:
         elif call.objects or describes:
             note = self._describe(call.seat) if describes else None, call.objects
         try:  # noqa: SIM105  (`suppress` would cost as much as sending)
-            worker.link.send(0, call.seat.offer.version if call.seat.offer else 0, note)
+            worker.link.send(0, call.seat.version, note)
         except ConnectionError:
             pass
 
@@ -209,7 +209,7 @@ class InferenceServer:
     def first_call(self, worker: _Worker, step: Step, seed: int, rehearses: bool) -> tuple[Step, int, str]:
         seat = worker.seat
         self._batcher.first_call(seat, step, seed, rehearses)
-        return step, seat.offer.version if seat.offer else 0, self._describe(seat)
+        return step, seat.version, self._describe(seat)
 
     def use_form(self, worker: _Worker, form: Form) -> None:
         if form.kind not in self._batches:
