@@ -5,6 +5,9 @@ The policies are those of benchmarks.collection: categorical on CartPole, squash
 Rows:
   cartpole-1, cartpole-8: ours with backend="ray" beside TorchRL's RayCollector, with 1 or 8 envs a worker
   weights: cartpole-8 with new weights before every batch
+  one-step: cartpole-8 with rows of one step
+  pixels: cartpole-8 with 84×84 colour images, a linear policy and rows of 32 steps, so that the transport shows
+  large-weights: cartpole-8 with rows of 8 steps, and 10 million parameters that are sent before every batch
   relay-vectors, relay-atari: free-running into a SequenceReplayBuffer, which every step reaches through the
     parent. Gives the bytes that travel and the parent's processor time for a step, and so the most steps a
     second that one parent can take. Ray's own object transfer between nodes comes on top, in other processes.
@@ -17,26 +20,34 @@ from functools import partial
 from unittest import mock
 
 import ray
+from torch import nn
 from torchrl.collectors.distributed import RayCollector
 
 from benchmarks.envs import cartpole, cheetah, pong, wrapped
 from benchmarks.harness import STEPS, WARM_STEPS, change_weights, interleave, iterating, parse_options, report
-from benchmarks.policies import categorical, pixels, squashed
+from benchmarks.policies import Scale, categorical, categorical_actor, pixels, squashed
+from benchmarks.shapes import pixel_cartpole
 from torchrl_ext import MultiSyncCollector, SequenceReplayBuffer
 from tutorials import loopback
 
 PLACES = [{"num_cpus": 1, "resources": {name: 1}} for name in ("head", "other")]
 
 
-def collection(options, row, envs, weights=False):
-    def contender(name, make, **kwargs):
-        kwargs.update(frames_per_batch=2 * envs * STEPS, total_frames=1 << 40, remote_configs=PLACES)
-        kwargs.update(warm_frames=2 * envs * WARM_STEPS, between=change_weights if weights else None)
-        return partial(iterating, name, [make] * 2, categorical, **kwargs)
+def linear():
+    return categorical_actor(nn.Sequential(Scale(), nn.Flatten(-3), nn.Linear(3 * 84 * 84, 2)))
+
+
+def collection(options, row, envs=8, make=cartpole, policy=categorical, steps=STEPS, warm_steps=WARM_STEPS, **kwargs):
+    kwargs.update(frames_per_batch=2 * envs * steps, total_frames=1 << 40, remote_configs=PLACES)
+
+    def contender(name, make, warm_steps, **own):
+        return partial(iterating, name, [make] * 2, policy, warm_frames=2 * envs * warm_steps, **kwargs, **own)
 
     contenders = {
-        "ours": contender("ours.MultiSyncCollector", partial(wrapped, cartpole), envs_per_worker=envs, backend="ray"),
-        "stock": contender("stock.RayCollector", partial(wrapped, cartpole, envs), sync=True),
+        "ours": contender(
+            "ours.MultiSyncCollector", partial(wrapped, make), warm_steps, envs_per_worker=envs, backend="ray"
+        ),
+        "stock": contender("stock.RayCollector", partial(wrapped, make, envs), 4 * steps, sync=True),
     }
     with mock.patch("torchrl.collectors.RayCollector", RayCollector, create=True):  # where the harness looks
         report(row, interleave(contenders, options), [("ours", "stock")])
@@ -77,8 +88,13 @@ def relay(options, row, make, make_policy, **stacks):
 
 ROWS = {
     "cartpole-1": partial(collection, envs=1),
-    "cartpole-8": partial(collection, envs=8),
-    "weights": partial(collection, envs=8, weights=True),
+    "cartpole-8": collection,
+    "weights": partial(collection, between=change_weights),
+    "one-step": partial(collection, steps=1),
+    "pixels": partial(collection, make=pixel_cartpole, policy=linear, steps=32),
+    "large-weights": partial(
+        collection, policy=partial(categorical, 3160), steps=8, warm_steps=32, between=partial(change_weights, values=1)
+    ),
     "relay-vectors": partial(relay, make=cheetah, make_policy=squashed),
     "relay-atari": partial(relay, make=pong, make_policy=pixels, frame_stack={"observation": 4}),
 }
