@@ -18,7 +18,7 @@ from ray.util.client import ray as ray_client
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from torchrl_ext.batch import to_numpy
-from torchrl_ext.collectors.backends.ray_actor import Actor, Report
+from torchrl_ext.collectors.backends.ray_actor import Actor, Report, stored_weights
 from torchrl_ext.collectors.protocol.channel import Backend, WorkerHandle
 from torchrl_ext.collectors.protocol.control import Phase
 from torchrl_ext.collectors.protocol.messages import Failure, WorkerSpec
@@ -95,12 +95,11 @@ class RayBackend(Backend):
 
     def store_weights(self, weights: Weights, held: Collection[int]) -> tuple[int, Weights]:
         self.check_connection()
-        stored = {name: tensor.detach().to("cpu", copy=True) for name, tensor in weights.items()}
-        reference = ray.put({name: (to_numpy(t), t.dtype) for name, t in stored.items()})
+        reference = ray.put({name: (to_numpy(tensor), tensor.dtype) for name, tensor in weights.items()})
         region = next(region for region in count() if region not in held)
         with self.lock:
             self.weights[region] = reference
-        return region, stored
+        return region, stored_weights(reference)
 
     def close(self) -> None:
         super().close()

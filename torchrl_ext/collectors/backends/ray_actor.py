@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import queue
 import threading
+import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
 from time import monotonic_ns
@@ -155,4 +156,12 @@ class Actor(ParentChannel):
     def claim_weights(self) -> tuple[Offer, Weights]:
         with self._lock:
             offer, (reference,) = self.control.claim_weights(), self._weights
-        return offer, {name: to_torch(array.copy(), dtype) for name, (array, dtype) in ray.get(reference).items()}
+        return offer, stored_weights(reference)
+
+
+def stored_weights(reference: Any) -> Weights:
+    """A snapshot, where it lies in this node's object store."""
+    arrays = ray.get(reference)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "The given NumPy array is not writable")
+        return {name: to_torch(array, dtype) for name, (array, dtype) in arrays.items()}
