@@ -18,7 +18,7 @@ from torchrl.modules import GRUModule, LSTMModule, QValueModule, TransformerModu
 
 from torchrl_ext._private import calls_by_position, has_hooks
 from torchrl_ext.batch import DONE_NAMES, IS_INIT, Key, as_key
-from torchrl_ext.training.sequences import Leaves, Sequences
+from torchrl_ext.training.sequences import Leaves, Sequences, is_under
 from torchrl_ext.training.stages import (
     Attending,
     Bare,
@@ -28,7 +28,6 @@ from torchrl_ext.training.stages import (
     Stepped,
     Windowed,
     from_windows,
-    is_under,
     join,
     select,
 )
@@ -205,6 +204,7 @@ def _recurrence(
         return stepped
     module = part.module
     plain = type(module) in STOCK and not has_hooks(module) and module.recurrent_backend in ("pad", "auto")
+    plain = plain and type(module.lstm if type(module) is LSTMModule else module.gru) in (nn.LSTM, nn.GRU)
     if plain and [as_key(key) for key in module.out_keys[1:]] == [("next", *as_key(k)) for k in module.in_keys[1:-1]]:
         return Bare(parts)
     state = {key: value[:ROWS] for key, value in example.items() if key in keys}

@@ -24,8 +24,8 @@ from torchrl.objectives import LossModule, distance_loss
 from torchrl_ext._private import call_with_weights, unchecked_tensordict
 from torchrl_ext.batch import IS_INIT, LEARNING_MASK, MASK, VALIDITY_MASK, as_key, is_done
 from torchrl_ext.training.plan import name_of, plan, state_of, stock_state
-from torchrl_ext.training.sequences import Sequences
-from torchrl_ext.training.stages import Attending, Memoryless, Stage, Stepped, is_under
+from torchrl_ext.training.sequences import Sequences, is_under
+from torchrl_ext.training.stages import Attending, Memoryless, Stage, Stepped
 
 
 class R2D2Loss(LossModule):

@@ -78,7 +78,7 @@ class Sequences:
         if not learned.any():
             raise ValueError(f"The sample has no learning step: {LEARNING_MASK[0]!r} is False at every real step.")
         self.mask = learned & self._flags(MASK, True)
-        self.n_step = min(n_step or max(1, int(learning.any(0)[::-1].argmax())), columns)
+        self.n_step = min(n_step or max(1, int(np.flip(learning.any(0)).argmax())), columns)
 
         joined = valid[:, :-1] & valid[:, 1:]
         self.follows = joined & ~is_init[:, 1:]  # [batch, time - 1]: the next column is of the same episode
@@ -121,7 +121,9 @@ class Sequences:
 
     def under(self, keys: Collection[Key]) -> Leaves:
         """The sample's tensors at these keys, or in the tensordicts at them."""
-        return {key: value for own in keys for key, value in self.leaves.items() if key[: len(own)] == own}
+        if all(key in self.leaves for key in keys):
+            return {key: self.leaves[key] for key in keys}
+        return {key: value for key, value in self.leaves.items() if is_under(key, keys)}
 
     def under_next(self, key: NestedKey) -> Tensor:
         if (path := ("next", *as_key(key))) not in self.leaves:
@@ -153,7 +155,7 @@ class Sequences:
             if len(beyond):
                 out[key].index_copy_(0, self.tensor(beyond), self.take(after, at[beyond]).to(values.dtype))
         for key in keys:
-            if not any(own[: len(key)] == key for own in out):
+            if key not in out and not any(is_under(own, [key]) for own in out):
                 raise KeyError(f"The network reads {key}, which is no tensor of the sample.")
         is_init = np.zeros((len(at), *self.leaves.get(IS_INIT, self.mask[..., None]).shape[2:]), bool)
         is_init[(steps.at == np.where(self.fresh, self.begin, -1)[steps.sequence])] = True
@@ -197,6 +199,10 @@ class Sequences:
         for begin, last in zip(self.begin[partial], self.last[partial]):
             self.mask.flat[begin : last + 1] = False
         return bool(partial.any())
+
+
+def is_under(key: Key, prefixes: Collection[Key]) -> bool:
+    return key in prefixes or any(key[: len(prefix)] == prefix for prefix in prefixes)
 
 
 def leaves_of(data: TensorDictBase, path: Key = ()) -> Leaves:

@@ -5,18 +5,20 @@ A stage reads the tensors of the burn-in and of the main steps, both in the orde
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import groupby
+from typing import Any
 
 import torch
 from tensordict.nn import TensorDictModuleBase
 from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
 from torchrl.modules import LSTMModule, set_recurrent_mode
 
 from torchrl_ext._private import has_hooks
 from torchrl_ext.batch import IS_INIT, Key, as_key, nest
-from torchrl_ext.training.sequences import TAKEN, Leaves, Sequences, Steps, leaves_of
+from torchrl_ext.training.sequences import TAKEN, Leaves, Sequences, Steps, is_under, leaves_of
 
 
 @dataclass
@@ -90,10 +92,7 @@ class Stepped:
         return warm
 
     def own(self, state: Leaves) -> Leaves:
-        return {key: value for key, value in state.items() if key in self.keys or is_under(key, self.keys)}
-
-    def needed(self, data: Leaves) -> Leaves:
-        return data
+        return {key: value for key, value in state.items() if is_under(key, self.keys)}
 
     def blocks(self, steps: Steps) -> list[tuple[int, int]]:
         """The numbers of times and of sequences in each call."""
@@ -101,13 +100,7 @@ class Stepped:
 
     def in_blocks(self, data: Leaves, blocks: list[tuple[int, int]], state: Leaves) -> Leaves:
         """Add the outputs to `data`, and return the state after each sequence."""
-        if len(blocks) == 1:
-            out, state = self.advance(self.needed(data), state, blocks[0][1])
-            data.update(out)
-            return state
-        pieces = {
-            key: value.split([times * size for times, size in blocks]) for key, value in self.needed(data).items()
-        }
+        pieces = {key: value.split([times * size for times, size in blocks]) for key, value in data.items()}
         outputs, ended = [], []
         for i, (_, size) in enumerate(blocks):
             if i and size < blocks[i - 1][1]:
@@ -156,6 +149,9 @@ class Windowed(Stepped):
             if burn_in:
                 burn_in[key] = value[:first].detach()
 
+    def needed(self, data: Leaves) -> Leaves:
+        return data
+
     def blocks(self, steps: Steps) -> list[tuple[int, int]]:
         return [(len(list(times)), size) for size, times in groupby(steps.sizes.tolist())]
 
@@ -192,22 +188,31 @@ class Bare(Windowed):
     def needed(self, data: Leaves) -> Leaves:
         return {self.source: data[self.source]}
 
+    def in_blocks(self, data: Leaves, blocks: list[tuple[int, int]], state: Leaves) -> Leaves:
+        if len(blocks) == 1:
+            out, state = self.advance(data, state, blocks[0][1])
+            data.update(out)
+            return state
+        sizes = torch.tensor([size for times, size in blocks for _ in range(times)])
+        packed, state = self._layer(PackedSequence(data[self.source], sizes), state)
+        data[self.result] = packed.data
+        return state
+
     def advance(self, data: Leaves, state: Leaves, size: int) -> tuple[Leaves, Leaves]:
-        module, keys, inputs = self.parts[0].module, self.keys, to_windows(data[self.source], size)
-        hidden = [state[key].transpose(0, 1).contiguous() for key in keys] if state else None
+        out, state = self._layer(to_windows(data[self.source], size), state)
+        return {self.result: from_windows(out)}, state
+
+    def _layer(self, inputs: Any, state: Leaves) -> tuple[Any, Leaves]:
+        module = self.parts[0].module
+        hidden = [state[key].transpose(0, 1).contiguous() for key in self.keys] if state else None
         if isinstance(module, LSTMModule):
             out, hidden = module.lstm(inputs, hidden and tuple(hidden))
         else:
             out, *hidden = module.gru(inputs, hidden and hidden[0])
-        state = {key: value.transpose(0, 1) for key, value in zip(keys, hidden or ())}
-        return {self.result: from_windows(out)}, state
+        return out, {key: value.transpose(0, 1) for key, value in zip(self.keys, hidden or ())}
 
 
 Stage = Memoryless | Stepped
-
-
-def is_under(key: Key, prefixes: Collection[Key]) -> bool:
-    return any(key[: len(prefix)] == prefix for prefix in prefixes)
 
 
 def select(data: Leaves, index: Tensor) -> Leaves:

@@ -28,6 +28,9 @@ def prepare_trainer(trainer: Trainer) -> Trainer:
       real step of the current batch once, and nothing else.
     - `BatchSubSampler` skips rows that are all bubble.
     - TorchRL's logging hooks do not count a cut as the end of an episode.
+
+    Args:
+        trainer: a `torchrl.trainers.Trainer`, such as a `PPOTrainer` or a `SACTrainer`, with any collector.
     """
     if not isinstance(trainer, Trainer):
         raise TypeError(f"prepare_trainer needs a torchrl.trainers.Trainer, got {type(trainer).__name__}.")
@@ -103,8 +106,7 @@ def _sample_if_enough(hook: ReplayBufferTrainer, batch: TensorDictBase) -> Tenso
     return hook.sample(batch)
 
 
-def _without_cuts(log: Hook, *args: Any, **kwargs: Any) -> Any:
-    batch = args[0]
-    if not isinstance(batch, TensorDictBase) or (cut := batch.get(CUT, None)) is None or not cut.any():
-        return log(*args, **kwargs)
-    return log(with_flags(batch, undo_cuts(flags_of(batch))), **kwargs)
+def _without_cuts(log: Hook, batch: Any, *args: Any, **kwargs: Any) -> Any:
+    if isinstance(batch, TensorDictBase) and (cut := batch.get(CUT, None)) is not None and cut.any():
+        batch = with_flags(batch, undo_cuts(flags_of(batch)))
+    return log(batch, *args, **kwargs)

@@ -12,7 +12,6 @@ import multiprocessing
 import os
 import pickle
 import resource
-import select
 import signal
 import socket
 import subprocess
@@ -22,7 +21,7 @@ import time
 import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from multiprocessing import context, reduction, resource_tracker, spawn
+from multiprocessing import connection, context, reduction, resource_tracker, spawn
 from multiprocessing.process import BaseProcess
 from typing import Any
 
@@ -53,10 +52,10 @@ class _Server:
 
     def fork(self, fds: Sequence[int]) -> None:
         with self._lock:
-            connection = self.ready()
-            connection.sendall(NUMBER.pack(len(fds)))
+            ours = self.ready()
+            ours.sendall(NUMBER.pack(len(fds)))
             for start in range(0, len(fds), FDS_AT_ONCE):
-                socket.send_fds(connection, [b"\0"], fds[start : start + FDS_AT_ONCE])
+                socket.send_fds(ours, [b"\0"], fds[start : start + FDS_AT_ONCE])
 
     def _start(self) -> socket.socket:
         ours, theirs = socket.socketpair()
@@ -155,9 +154,7 @@ class Child:
     def wait(self, timeout: float | None = None) -> int | None:
         deadline = time.monotonic() + (math.inf if timeout is None else timeout)
         while self.poll() is None and (left := deadline - time.monotonic()) > 0:
-            reports = select.poll()
-            reports.register(self.sentinel, select.POLLIN)
-            reports.poll(1000 * min(left, 1))
+            connection.wait([self.sentinel], min(left, 1))
         return self.returncode
 
     def terminate(self) -> None:
@@ -174,12 +171,10 @@ class WorkerProcess(BaseProcess):
     """Not a daemon, so that envs can start processes of their own. The server sees to it that it ends."""
 
     _start_method = None
-    child: Child
 
     def _Popen(self, process: BaseProcess) -> Child:
-        child = Child(process)
-        self.child = child
-        return child
+        self.child = Child(process)
+        return self.child
 
     def start(self) -> None:
         parent = multiprocessing.current_process()

@@ -34,6 +34,7 @@ _BUSY_GRACE_S = 0.2  # before a step or reset in progress is interrupted at shut
 _LONGEST_DEATH_S = 10.0  # a killed process can stay in the kernel, in a hung driver or network mount
 _MAX_REQUEST_BYTES = 1 << 30
 _READ_BYTES = 1 << 18
+_SIGNALS = {own.value: own.name for own in signal.Signals}  # most real-time ones have no name
 _NO_GUARD = (
     "If your script makes the collector at its top level, move that under `if __name__ == '__main__':`, "
     "because each worker imports the script."
@@ -109,7 +110,7 @@ class ProcessHandle(WorkerHandle):
             fds += [self.control.fd, backend.weight_store.fd]
             if backend.door:
                 fds.append(backend.door[bool(spec.served)].fileno())
-            args = inference.serve if spec.served else serve, _Parcel(spec), *map(_Passed, fds)
+            args = inference.serve if spec.served else serve, _Parcel(spec, fds)
             self.process = WorkerProcess(target=_main, args=args, name=spec.name)
             self.process.start()
 
@@ -154,7 +155,7 @@ class ProcessHandle(WorkerHandle):
             self.deliver(pickle.loads(message))
         if not alive:
             code = self.process.exitcode or 0
-            how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with code {code}"
+            how = f"was killed by {_SIGNALS.get(-code, f'signal {-code}')}" if code < 0 else f"exited with code {code}"
             self.lost(f"its process {how}" + (f". {_NO_GUARD}" if code == 1 and not self.hello else ""))
 
     def end(self) -> None:
@@ -186,30 +187,16 @@ def _wake(pipe: io.FileIO) -> None:
         pass
 
 
-class _Passed:
-    """A file descriptor as an argument of a process."""
-
-    def __init__(self, fd: int) -> None:
-        self.fd = fd
-
-    def __reduce__(self) -> Any:
-        return _detach, (DupFd(self.fd),)
-
-
-def _detach(duplicate: Any) -> int:
-    return duplicate.detach()
-
-
 class _Parcel:
-    """A spec, pickled while its process starts: only then can locks, queues and shared tensors go along."""
+    """A spec and descriptors, pickled while their process starts: only then can those, locks and shared tensors go."""
 
-    def __init__(self, spec: WorkerSpec) -> None:
-        self.spec = spec
+    def __init__(self, spec: WorkerSpec, fds: list[int]) -> None:
+        self.spec, self.fds = spec, fds
 
     def __reduce__(self) -> Any:
         file = io.BytesIO()
         _SharingPickler(file, self.spec.arrival_device()).dump(self.spec)
-        return bytearray, (file.getvalue(),)
+        return list, ([bytearray(file.getbuffer()), *map(DupFd, self.fds)],)
 
 
 class _SharingPickler(Pickler):
@@ -243,8 +230,9 @@ class _Channel(ParentChannel):
         self.control.beat()
 
 
-def _main(run: Callable[[bytearray, Any], None], spec: bytearray, *fds: int) -> None:
-    channel = _Channel(*fds)
+def _main(run: Callable[[bytearray, Any], None], parcel: list[Any]) -> None:
+    spec, *fds = parcel
+    channel = _Channel(*(fd.detach() for fd in fds))
     for number in server.WARNINGS:
         signal.signal(number, partial(_on_signal, channel.control, os.getpid()))
     run(spec, channel)
@@ -259,4 +247,4 @@ def _on_signal(control: ControlBlock, worker_pid: int, number: int, _: Any) -> N
         return
     ends = control.is_busy if control.closing else not server.was_warned_too()
     if ends:
-        raise SystemExit(f"ended by {signal.Signals(number).name}")
+        raise SystemExit(f"ended by {_SIGNALS[number]}")

@@ -62,7 +62,9 @@ class RayBackend(Backend):
         for handle in handles:
             handle.silence += away + monotonic() - began
         while ready and (ready := ray.wait(ready, num_returns=len(ready), timeout=0)[0]):
-            ready = [stream for stream in ready if streams[stream].absorb()]
+            for stream in ready:
+                streams[stream].absorb()
+            ready = [stream for stream in ready if not streams[stream].failure]
         for handle in streams.values():
             handle.watch()
         self._looked = monotonic()
@@ -178,14 +180,14 @@ class RayHandle(WorkerHandle):
         self._backend.check_connection()
         self.actor.post.remote(pickled)
 
-    def absorb(self) -> bool:
-        """Apply the report that is ready. False if no more can follow."""
+    def absorb(self) -> None:
+        """Apply the report that is ready."""
         try:
             report: Report = ray.get(next(self.reports))
         except (ray.exceptions.RayError, StopIteration) as error:
-            return self._fail(f"its Ray actor was lost: {error}")
+            return self.lost(f"its Ray actor was lost: {error}")
         if report.number != self._absorbed + 1:
-            return self._fail("an interrupt made the collector miss some of its steps")
+            return self.lost("an interrupt made the collector miss some of its steps")
         offset = self._synchronise(report)
         for message in report.messages:
             self.deliver(message)
@@ -195,7 +197,6 @@ class RayHandle(WorkerHandle):
         self.control.import_status(report.words, report.values, offset)
         self._absorbed, self._arrived = report.number, report.controlled
         self._reported, self.silence = report.now + offset, 0.0
-        return not self.failure
 
     def _synchronise(self, report: Report) -> int:
         """A report was made before now, and after the ping that it answers."""
@@ -205,10 +206,6 @@ class RayHandle(WorkerHandle):
             offset = max(offset, self._pinged_at - report.now)
         self._offset = min(offset, latest)
         return self._offset
-
-    def _fail(self, summary: str) -> bool:
-        self.lost(summary)
-        return False
 
 
 def _unfinished(handles: Sequence[RayHandle], timeout: float) -> list[RayHandle]:

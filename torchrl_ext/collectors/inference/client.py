@@ -100,11 +100,10 @@ class ServedPolicy(Policy):
         self._noise = random.Random()
         self._engine = "torch, batched"
         self._form: Form | None = None
-        self._bound: tuple[int, Link] | None = None  # the step's moves and the link that the next four are for
+        self._bound: tuple[int, Link] | None = None  # the step's moves and the link that the next three are for
         self._inputs: list[tuple[np.ndarray, np.ndarray]] = []  # each in the link's records, and in the step
         self._outputs: list[tuple[np.ndarray, np.ndarray]] = []
         self._objects: Arrays = {}
-        self._versions: list[np.ndarray] = []
 
     def describe(self) -> str:
         return self._engine
@@ -128,8 +127,9 @@ class ServedPolicy(Policy):
     def act(self, at: Any) -> None:
         seed = self._noise.getrandbits(62)
         version = self._client.retrying(self._call, at, seed) if self._form else self._first_call(at, seed)
-        for array in self._versions:
-            array[...] = version
+        for key in VERSION_KEYS:
+            if key in self.step.arrays:
+                self.step.arrays[key][...] = version
 
     def _first_call(self, at: Any, seed: int) -> int:
         """The inference process gets the step itself, and adds the policy's keys to it."""
@@ -149,7 +149,6 @@ class ServedPolicy(Policy):
             template = over(step, {key: own.copy() for key, own in rows.items() if key[0] != "next" or key in used})
             self._form = Form(template, known, template.layout())
             self._client.ask("use_form", self._form, standing=True)
-        self._versions = [step.arrays[key] for key in VERSION_KEYS if key in step.arrays]
         return version
 
     def _bind(self, link: Link) -> None:
@@ -159,7 +158,6 @@ class ServedPolicy(Policy):
         self._inputs = [(view, rows[key]) for key, view in shared.items()]
         self._outputs = [(shared[key], rows[key]) for key in step.outputs if key in shared]
         self._objects = {field.key: rows[field.key] for field in self._form.layout.objects}
-        self._versions = [step.arrays[key] for key in VERSION_KEYS if key in step.arrays]
         self._bound = step.moves, link
 
     def _call(self, at: Any, seed: int) -> int:
