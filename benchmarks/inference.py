@@ -3,7 +3,7 @@
 large: 32 envs that sleep 20 ms a step, under a categorical MLP of 25M parameters, in rows of 64 steps.
     The limit is what two halves of the envs give if they take turns, and only torch's network and the sleep take time.
 small: 2 workers of 8 CartPoles, under the 64-64 categorical MLP.
-recurrent: 8 workers of one CartPole with dict observations, under an LSTM of 64 and epsilon-greedy exploration.
+recurrent: 4 workers of one CartPole with dict observations, under an LSTM of 64 and epsilon-greedy exploration.
 
 "stock-threads" steps the envs in threads, which is its default. "stock-processes" gives each env a process and the
 policy another, with TorchRL's shared-memory transport; on the large row it needs about 16 GB.
@@ -83,7 +83,7 @@ class Workload:
 ROWS = {
     "large": Workload(partial(Sleeper, STEP_SECONDS), large, workers=32, envs=1, steps=64, warm_steps=192),
     "small": Workload(cartpole, categorical, workers=2, envs=8, steps=128, warm_steps=WARM_STEPS),
-    "recurrent": Workload(dict_cartpole, remembering, workers=8, envs=1, steps=64, warm_steps=WARM_STEPS),
+    "recurrent": Workload(dict_cartpole, remembering, workers=4, envs=1, steps=64, warm_steps=WARM_STEPS),
 }
 
 

@@ -114,6 +114,13 @@ def test_a_draw_without_rows_is_made_for_each_worker(name):
     assert len(torch.cat(batches)["coin"].unique()) == 2 * 4 * 40
 
 
+def test_copies_of_a_policy_do_not_repeat_its_generator():
+    policy = TensorDictSequential(coin(ONE_A_CALL["a kept generator"]), marker(1.0))
+    with Batched(counts(2), policy, frames_per_batch=2 * 10) as collector:
+        collector.map_fn("policy.train", [(True,), (False,)])
+        assert len(collector.next()["coin"].unique()) == 2 * 10
+
+
 def test_such_a_draw_after_the_network_leaves_that_batched_and_repeats_with_a_seed():
     def run(**keywords):
         policy = TensorDictSequential(probe(), marker(1.0), coin(ONE_A_CALL["a number"]))

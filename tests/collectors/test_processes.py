@@ -112,6 +112,14 @@ def test_hundreds_of_shared_tensors():
         assert collector.next()["observation"][0, 0, 0] == sum(range(270))
 
 
+@pytest.mark.skipif(not hasattr(signal, "SIGRTMIN"), reason="needs real-time signals")
+def test_a_signal_without_a_name_is_given_by_its_number():
+    with MultiSyncCollector(counts(1), policy(), frames_per_batch=4) as collector:
+        os.kill(collector.get_distant_attr("env.pid")[0], signal.SIGRTMIN + 1)
+        with pytest.raises(WorkerError, match=f"killed by signal {signal.SIGRTMIN + 1}"):
+            take(collector, 2)
+
+
 def test_on_the_facilities_of_other_systems(monkeypatch, tmp_path):
     """Temporary files for shared memory, written blocks for reserved ones, and a server that has imported nothing."""
     monkeypatch.setattr(_os, "LINUX", False)

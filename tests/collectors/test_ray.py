@@ -413,7 +413,9 @@ def test_an_env_that_raises_and_a_lost_connection(nodes, directory):
     def refuse(env):
         raise KeyError("no such scene")
 
-    with MultiSyncCollector(counts(1), policy(), frames_per_batch=4, backend="ray") as collector:
+    with MultiSyncCollector(counts(1), marker(1.0, 1 << 19), frames_per_batch=4, backend="ray") as collector:
+        collector.map_fn("policy.module.weight.add_", [(1.0,)])  # where it lies in the object store
+        assert collector.get_distant_attr("policy.module.weight")[0].unique().tolist() == [2]
         with pytest.raises(WorkerError, match=r"(?s)no such scene.*Traceback.*in refuse"):
             collector.update_envs(refuse)
         ray.shutdown()
