@@ -413,9 +413,14 @@ def test_an_env_that_raises_and_a_lost_connection(nodes, directory):
     def refuse(env):
         raise KeyError("no such scene")
 
-    with MultiSyncCollector(counts(1), marker(1.0, 1 << 19), frames_per_batch=4, backend="ray") as collector:
-        collector.map_fn("policy.module.weight.add_", [(1.0,)])  # where it lies in the object store
-        assert collector.get_distant_attr("policy.module.weight")[0].unique().tolist() == [2]
+    keywords = {"frames_per_batch": 4, "backend": "ray", "remote_configs": ONE_A_NODE[0]}
+    with MultiSyncCollector(counts(2), marker(1.0, 1 << 19), **keywords) as collector:
+        for value in (2.0, 5.0):  # large weights, which the actors of a node get from one object
+            collector.update_policy_weights_(marker(value, 1 << 19))
+            collector.map_fn("policy.module.weight.add_", [(1.0,), (2.0,)])
+            weights = collector.get_distant_attr("policy.module.weight")
+            assert [own.unique().tolist() for own in weights] == [[value + 1], [value + 2]]
+        collector.update_policy_weights_()
         with pytest.raises(WorkerError, match=r"(?s)no such scene.*Traceback.*in refuse"):
             collector.update_envs(refuse)
         ray.shutdown()

@@ -7,6 +7,7 @@ actor streams back the status words that have changed and the new steps.
 from __future__ import annotations
 
 import threading
+import warnings
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from itertools import count
@@ -17,8 +18,8 @@ import ray
 from ray.util.client import ray as ray_client
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from torchrl_ext.batch import to_numpy
-from torchrl_ext.collectors.backends.ray_actor import Actor, Report, stored_weights
+from torchrl_ext.batch import to_numpy, to_torch
+from torchrl_ext.collectors.backends.ray_actor import Actor, Report
 from torchrl_ext.collectors.protocol.channel import Backend, WorkerHandle
 from torchrl_ext.collectors.protocol.control import Phase
 from torchrl_ext.collectors.protocol.messages import Failure, WorkerSpec
@@ -101,7 +102,10 @@ class RayBackend(Backend):
         region = next(region for region in count() if region not in held)
         with self.lock:
             self.weights[region] = reference
-        return region, stored_weights(reference)
+        stored = ray.get(reference)  # not a copy, and only ever read
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "The given NumPy array is not writable")
+            return region, {name: to_torch(array, dtype) for name, (array, dtype) in stored.items()}
 
     def close(self) -> None:
         super().close()

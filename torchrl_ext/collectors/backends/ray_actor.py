@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import queue
 import threading
-import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
 from time import monotonic_ns
@@ -17,6 +16,7 @@ from torchrl_ext.batch import to_torch
 from torchrl_ext.collectors.protocol.channel import ParentChannel
 from torchrl_ext.collectors.protocol.control import ControlBlock, Offer
 from torchrl_ext.collectors.protocol.messages import Sealed
+from torchrl_ext.collectors.protocol.pickling import CHANGES
 from torchrl_ext.collectors.protocol.ring import Ring, Span
 from torchrl_ext.collectors.protocol.weights import Weights
 from torchrl_ext.collectors.worker.loop import serve
@@ -76,6 +76,7 @@ class Actor(ParentChannel):
         self._requests: queue.SimpleQueue[bytes] = queue.SimpleQueue()
         self._messages: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._controlled, self._ping, self._weights = 0, 0, list[Any]()
+        self._copies: dict[str, np.ndarray] = {}  # of the weights, since the policy may write to them
         self._ring: Ring | None = None
         self._shipped: Any = 0  # steps, for each counter
         self._flushed = threading.Event()
@@ -156,12 +157,11 @@ class Actor(ParentChannel):
     def claim_weights(self) -> tuple[Offer, Weights]:
         with self._lock:
             offer, (reference,) = self.control.claim_weights(), self._weights
-        return offer, stored_weights(reference)
-
-
-def stored_weights(reference: Any) -> Weights:
-    """A snapshot, where it lies in this node's object store."""
-    arrays = ray.get(reference)
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "The given NumPy array is not writable")
-        return {name: to_torch(array, dtype) for name, (array, dtype) in arrays.items()}
+        weights = {}
+        for name, (array, dtype) in ray.get(reference).items():
+            own = self._copies.get(name)  # fresh memory would cost more than the copy does
+            if name == CHANGES or own is None or (own.shape, own.dtype) != (array.shape, array.dtype):
+                own = self._copies[name] = np.empty_like(array)
+            own[...] = array
+            weights[name] = to_torch(own, dtype)
+        return offer, weights
