@@ -32,6 +32,10 @@ _LONGEST_UNCHECKED = 4096  # calls
 _AS_IT_IS = nullcontext()
 
 
+class _SharedDraw(Exception):
+    """The policy makes a draw that has no dimension of rows."""
+
+
 class Batch:
     """Room for the rows of all the workers of one kind. Only the pages that are used take memory."""
 
@@ -112,24 +116,22 @@ class Batcher:
             return self._one_by_one(calls)
         done = min(origin.shared_calls[sharing] for origin in origins)
         try:
-            draw = self._draw_without_rows(calls, sharing) if _is_checked(done) else None
-            if not draw:
-                self._run(calls, sharing)
-                for origin in origins:
-                    origin.shared_calls[sharing] += 1
-                return
-            reason = f"workers would share its draw from {draw}"
+            if _is_checked(done):
+                self._check_draws(calls, sharing)
+            self._run(calls, sharing)
         except Exception as error:
-            draw, reason = None, f"on several workers' rows it raises {error!r:.200}"
             self._one_by_one(calls)
             if any(call.error for call in calls):
                 return
-            if done:
+            draws = isinstance(error, _SharedDraw)
+            if done and not draws:
                 raise
-        for replica in replicas:
-            self._share_less(replica, head_is_fit=sharing is Sharing.WHOLE, reason=reason)
-        if draw:
-            self.run(calls)
+            reason = str(error) if draws else f"on several workers' rows it raises {error!r:.200}"
+            for replica in replicas:
+                self._share_less(replica, head_is_fit=sharing is Sharing.WHOLE, reason=reason)
+        else:
+            for origin in origins:
+                origin.shared_calls[sharing] += 1
 
     def _one_by_one(self, calls: Sequence[Call]) -> None:
         for call in calls:
@@ -152,7 +154,7 @@ class Batcher:
         self._act(engine, replica, [call.seat for call in calls], parts, is_new=self._runs[rows] <= self._slow_runs)
         batch.scatter(calls)
 
-    def _draw_without_rows(self, calls: Sequence[Call], sharing: Sharing) -> str | None:
+    def _check_draws(self, calls: Sequence[Call], sharing: Sharing) -> None:
         """Try what these workers would share on all their rows and on one's, to find a draw that does not grow."""
         batch, replica = calls[0].batch, self._seats.acting(calls[0].seat)[sharing]
 
@@ -165,7 +167,9 @@ class Batcher:
 
         together, rows = draws(calls), sum(len(call.records) for call in calls)
         alone = draws(calls[:1]) if together else set()
-        return next((name for name, size in together if size % rows or (size and (name, size) in alone)), None)
+        for name, size in together:
+            if size % rows or (size and (name, size) in alone):
+                raise _SharedDraw(f"workers would share its draw from {name}")
 
     def _engine(self, replica: Replica, batch: Batch, rows: int) -> Policy:
         """Each size needs a trace of its own, so rare ones are padded to a power of two, where that has no effect."""
