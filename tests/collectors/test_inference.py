@@ -114,8 +114,17 @@ def test_a_draw_without_rows_is_made_for_each_worker(name):
     assert len(torch.cat(batches)["coin"].unique()) == 2 * 4 * 40
 
 
+class Tossing(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.generator = np.random.RandomState(0)
+
+    def forward(self, observation):
+        return torch.from_numpy(self.generator.rand(len(observation)))
+
+
 def test_copies_of_a_policy_do_not_repeat_its_generator():
-    policy = TensorDictSequential(coin(ONE_A_CALL["a kept generator"]), marker(1.0))
+    policy = TensorDictSequential(TensorDictModule(Tossing(), ["observation"], ["coin"]), marker(1.0))
     with Batched(counts(2), policy, frames_per_batch=2 * 10) as collector:
         collector.map_fn("policy.train", [(True,), (False,)])
         assert len(collector.next()["coin"].unique()) == 2 * 10
