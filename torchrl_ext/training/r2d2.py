@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,8 +23,8 @@ from torchrl.objectives import LossModule, distance_loss
 
 from torchrl_ext._private import call_with_weights, unchecked_tensordict
 from torchrl_ext.batch import IS_INIT, LEARNING_MASK, MASK, VALIDITY_MASK, as_key, is_done
-from torchrl_ext.training.plan import name_of, plan, state_keys
-from torchrl_ext.training.sequences import Sequences
+from torchrl_ext.training.plan import name_of, plan, state_of, stock_state
+from torchrl_ext.training.sequences import Sequences, is_under
 from torchrl_ext.training.stages import Attending, Memoryless, Stage, Stepped
 
 
@@ -53,6 +54,10 @@ class R2D2Loss(LossModule):
             that is kept inside a module is refused.
         gamma: the discount of each step, from 0 to 1.
         n_step: the most rewards in a target. By default the windows' `bootstrap`, and at least 1.
+        state_keys: which inputs are recurrent state, besides those of `LSTMModule`s and `GRUModule`s. Others
+            that the network writes under `"next"` are predictions, and are read from the sample. By default
+            only `"observation"`, `"pixels"`, `"reward"` and the done flags are, and a key is refused if it
+            is the only input or holds more than one number at the starts of episodes.
         stored_state: start a window from the state in the sample; if False, or if it holds none, from zeros.
         value_rescaling: learn values on the scale `h(x) = sign(x) (sqrt(|x| + 1) - 1) + 0.001 x`, so that
             rewards need no clipping.
@@ -93,6 +98,7 @@ class R2D2Loss(LossModule):
         *,
         gamma: float = 0.997,
         n_step: int | None = None,
+        state_keys: Sequence[NestedKey] | None = None,
         stored_state: bool = True,
         value_rescaling: bool = False,
         loss_function: str = "l2",
@@ -111,6 +117,8 @@ class R2D2Loss(LossModule):
             raise ValueError(f"loss_function must be 'l2', 'l1' or 'smooth_l1', got {loss_function!r}.")
         if reduction not in ("mean", "sum", "none"):
             raise ValueError(f"reduction must be 'mean', 'sum' or 'none', got {reduction!r}.")
+        if isinstance(state_keys, str):
+            raise TypeError(f"state_keys must be a list of keys, got {state_keys!r}.")
         if not isinstance(value_network, TensorDictModuleBase):
             value_network = QValueActor(value_network, action_space=action_space or "categorical")
         for module in value_network.modules():
@@ -128,7 +136,9 @@ class R2D2Loss(LossModule):
         self.reduction = reduction
         self.use_prioritized_weights = use_prioritized_weights
         self.convert_to_functional(value_network, "value_network", create_target_params=delay_value)
-        self.state_keys = state_keys(value_network)
+        self.state_keys = state_of(value_network, None if state_keys is None else list(map(as_key, state_keys)))
+        certain = stock_state(value_network) if state_keys is None else self.state_keys
+        self._guessed_state = [key for key in self.state_keys if key not in certain]
         inputs = map(as_key, self.value_network.in_keys)
         self.observation_keys = [key for key in inputs if key not in (*self.state_keys, IS_INIT)]
         self._stages: list[Stage] | None = None  # planned on the first sample
@@ -154,31 +164,36 @@ class R2D2Loss(LossModule):
         keys = self.tensor_keys
         sample = tensordict if tensordict.ndim == 2 else tensordict.reshape(-1, tensordict.shape[-1])
         sequences = Sequences(sample, self.state_keys, keys.terminated, self.n_step)
+        if self._guessed_state:
+            self._refuse_predictions(sequences)
         if self._stages is None:
             with self.value_network_params.to_module(self.value_network, preserve_module_state=False):
-                self._stages = plan(self.value_network, sequences, self.observation_keys, as_key(keys.action))
+                self._stages = plan(
+                    self.value_network, sequences, self.observation_keys, self.state_keys, as_key(keys.action)
+                )
         for stage in self._stages:
-            if isinstance(stage, Attending) and sequences.leave_out_partial(name_of(stage.part.module)):
+            if isinstance(stage, Attending) and sequences.leave_out_partial(name_of(stage.parts[0].module)):
                 tensordict.set(MASK, sequences.tensor(sequences.mask).reshape(tensordict.shape))
         with set_recurrent_mode(False):
             online, target = self._unroll(self._stages, sequences)
 
-        steps, rows, columns = sequences.learning_steps()
+        steps = sequences.learning_steps()
+        at = sequences.main.at[steps]
         values = online.index_select(0, sequences.tensor(steps))
-        action = sequences.take(sample[keys.action], rows, columns)
+        action = sequences.take(sample[keys.action], at)
         chosen = _pick(values, action.to(torch.uint8).argmax(-1) if action.shape == values.shape else action)
         with torch.no_grad():
             best = _pick(target, online.max(-1).indices) if self.double_dqn else target.amax(-1)
-            returns = self._returns(sequences, best, steps, rows, columns).to(chosen.dtype)
+            returns = self._returns(sequences, best, steps).to(chosen.dtype)
 
         def widen(per_step: Tensor) -> Tensor:
             full = per_step.new_zeros(sample.numel(), *per_step.shape[1:])
-            full.index_copy_(0, sequences.tensor(rows * sample.shape[1] + columns), per_step)
+            full.index_copy_(0, sequences.tensor(at), per_step)
             return full.reshape(*tensordict.shape, *per_step.shape[1:])
 
         tensordict.set(keys.priority, widen((chosen.detach() - returns).abs()).unsqueeze(-1))
         if self.use_prioritized_weights and (given := sample.get(keys.priority_weight, None)) is not None:
-            given = sequences.take(given, rows, columns).to(torch.promote_types(given.dtype, chosen.dtype))
+            given = sequences.take(given, at).to(torch.promote_types(given.dtype, chosen.dtype))
             weights = _widened(given.reshape(given.shape[: chosen.ndim]), chosen.ndim).expand_as(chosen)
         else:
             weights = torch.ones_like(chosen)
@@ -187,6 +202,17 @@ class R2D2Loss(LossModule):
         if self.reduction == "mean":
             loss = loss / weights.sum().clamp_min(torch.finfo(weights.dtype).tiny)
         return unchecked_tensordict({"loss": loss}, torch.Size())
+
+    def _refuse_predictions(self, sequences: Sequences) -> None:
+        """State and a predicted observation are wired alike, but a primer starts state from one number."""
+        for key, state in sequences.before.items():
+            if is_under(key, self._guessed_state) and ("next", *key) in sequences.leaves:
+                starts = state[sequences.tensor(sequences.fresh)].flatten()
+                if not self.observation_keys or (starts != starts[:1]).any():
+                    raise ValueError(
+                        f"The network reads {key} and writes {('next', *key)}, which may be recurrent state or a "
+                        "prediction of what the env gives. List the keys that are state in state_keys, or pass []."
+                    )
 
     def _unroll(self, stages: list[Stage], sequences: Sequences) -> tuple[Tensor, Tensor]:
         """Online and target action values at the main steps."""
@@ -211,9 +237,7 @@ class R2D2Loss(LossModule):
         with torch.no_grad():
             return online, call_with_weights(self.value_network, self.target_value_network_params, action_values)
 
-    def _returns(
-        self, sequences: Sequences, values: Tensor, steps: np.ndarray, rows: np.ndarray, columns: np.ndarray
-    ) -> Tensor:
+    def _returns(self, sequences: Sequences, values: Tensor, steps: np.ndarray) -> Tensor:
         """The targets of these learning steps, given the state values of all main steps.
 
         What does not depend on the values is worked out in numpy, whose calls cost less.
@@ -222,19 +246,19 @@ class R2D2Loss(LossModule):
         dtype = torch.promote_types(values.dtype, torch.float32)
         reward = _by_step(sequences.under_next(keys.reward).to(dtype), ndim)
         terminated, done = (_by_step(sequences.under_next(key).bool(), ndim) for key in (keys.terminated, keys.done))
+        at, of = main.at[steps], main.sequence[steps]
         # [ahead, learning step, ...]
         ahead = np.arange(sequences.n_step)[:, None]
-        at = rows * sequences.mask.shape[1] + columns
-        last = at + np.minimum(sequences.last[main.sequence[steps]] - columns, sequences.n_step - 1)
-        window = np.minimum(at + ahead, last)
-        stops = (terminated | done).take(window, 0) | _widened(window == last, ndim + 1)
-        counts = np.ones_like(stops)
-        counts[1:] = ~np.logical_or.accumulate(stops[:-1])
+        window = np.minimum(at + ahead, sequences.last[of])
+        stops = terminated | done
+        stops[sequences.last] = True
+        counts = np.ones((*window.shape, *stops.shape[1:]), bool)
+        counts[1:] = ~np.logical_or.accumulate(stops.take(window[:-1], 0))
         rewards = np.where(counts, reward.take(window, 0), 0) * _widened(self.gamma**ahead, ndim + 1)
         k = counts.sum(0)
         over = (terminated.take(window, 0) & counts).any(0)
-        time = np.minimum(_widened(main.time[steps], ndim) + k, len(main.grid) - 1)
-        reached = sequences.tensor(main.grid[time, _widened(main.rank[steps], ndim)])
+        time = np.minimum(_widened(main.time[steps], ndim) + k, _widened(main.lengths[of] - 1, ndim))
+        reached = sequences.tensor((main.sizes.cumsum() - main.sizes)[time] + _widened(of, ndim))
 
         value = values.gather(0, reached.expand(-1, *values.shape[1:])).to(dtype)
         if self.value_rescaling:

@@ -7,6 +7,7 @@ actor streams back the status words that have changed and the new steps.
 from __future__ import annotations
 
 import threading
+import warnings
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from itertools import count
@@ -17,7 +18,7 @@ import ray
 from ray.util.client import ray as ray_client
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from torchrl_ext.batch import to_numpy
+from torchrl_ext.batch import to_numpy, to_torch
 from torchrl_ext.collectors.backends.ray_actor import Actor, Report
 from torchrl_ext.collectors.protocol.channel import Backend, WorkerHandle
 from torchrl_ext.collectors.protocol.control import Phase
@@ -62,7 +63,9 @@ class RayBackend(Backend):
         for handle in handles:
             handle.silence += away + monotonic() - began
         while ready and (ready := ray.wait(ready, num_returns=len(ready), timeout=0)[0]):
-            ready = [stream for stream in ready if streams[stream].absorb()]
+            for stream in ready:
+                streams[stream].absorb()
+            ready = [stream for stream in ready if not streams[stream].failure]
         for handle in streams.values():
             handle.watch()
         self._looked = monotonic()
@@ -95,12 +98,14 @@ class RayBackend(Backend):
 
     def store_weights(self, weights: Weights, held: Collection[int]) -> tuple[int, Weights]:
         self.check_connection()
-        stored = {name: tensor.detach().to("cpu", copy=True) for name, tensor in weights.items()}
-        reference = ray.put({name: (to_numpy(t), t.dtype) for name, t in stored.items()})
+        reference = ray.put({name: (to_numpy(tensor), tensor.dtype) for name, tensor in weights.items()})
         region = next(region for region in count() if region not in held)
         with self.lock:
             self.weights[region] = reference
-        return region, stored
+        stored = ray.get(reference)  # not a copy, and only ever read
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "The given NumPy array is not writable")
+            return region, {name: to_torch(array, dtype) for name, (array, dtype) in stored.items()}
 
     def close(self) -> None:
         super().close()
@@ -179,14 +184,14 @@ class RayHandle(WorkerHandle):
         self._backend.check_connection()
         self.actor.post.remote(pickled)
 
-    def absorb(self) -> bool:
-        """Apply the report that is ready. False if no more can follow."""
+    def absorb(self) -> None:
+        """Apply the report that is ready."""
         try:
             report: Report = ray.get(next(self.reports))
         except (ray.exceptions.RayError, StopIteration) as error:
-            return self._fail(f"its Ray actor was lost: {error}")
+            return self.lost(f"its Ray actor was lost: {error}")
         if report.number != self._absorbed + 1:
-            return self._fail("an interrupt made the collector miss some of its steps")
+            return self.lost("an interrupt made the collector miss some of its steps")
         offset = self._synchronise(report)
         for message in report.messages:
             self.deliver(message)
@@ -196,7 +201,6 @@ class RayHandle(WorkerHandle):
         self.control.import_status(report.words, report.values, offset)
         self._absorbed, self._arrived = report.number, report.controlled
         self._reported, self.silence = report.now + offset, 0.0
-        return not self.failure
 
     def _synchronise(self, report: Report) -> int:
         """A report was made before now, and after the ping that it answers."""
@@ -206,10 +210,6 @@ class RayHandle(WorkerHandle):
             offset = max(offset, self._pinged_at - report.now)
         self._offset = min(offset, latest)
         return self._offset
-
-    def _fail(self, summary: str) -> bool:
-        self.lost(summary)
-        return False
 
 
 def _unfinished(handles: Sequence[RayHandle], timeout: float) -> list[RayHandle]:
