@@ -53,14 +53,13 @@ def shared_file(name: str) -> int:
     return fd
 
 
-def reserve(fd: int, size: int) -> None:
-    """Give an empty file all its blocks, since a mapped write to a full disk would be a SIGBUS."""
+def lengthen(fd: int, start: int, stop: int) -> None:
+    """Give a file of `start` bytes its blocks up to `stop`, since a mapped write to a full disk would be a SIGBUS."""
     if LINUX:
-        os.posix_fallocate(fd, 0, size)
+        os.posix_fallocate(fd, start, stop - start)
         return
-    written = 0
-    while written < size:
-        written += os.pwrite(fd, bytes(min(size - written, _ZEROS)), written)
+    while start < stop:
+        start += os.pwrite(fd, bytes(min(stop - start, _ZEROS)), start)
 
 
 def prefer_huge_pages(memory: mmap.mmap) -> None:
@@ -108,12 +107,3 @@ def explaining_limits() -> Iterator[None]:
         yield
     except (OSError, MemoryError) as error:
         raise explained(error)  # noqa: B904
-
-
-def lengthen(fd: int, start: int, stop: int) -> None:
-    """`reserve`, for a file that already holds `start` bytes."""
-    if LINUX:
-        os.posix_fallocate(fd, start, stop - start)
-        return
-    while start < stop:
-        start += os.pwrite(fd, bytes(min(stop - start, _ZEROS)), start)

@@ -165,3 +165,26 @@ def test_errors_come_as_they_are():
 def test_keywords_about_workers_name_the_other_collector(keywords):
     with pytest.raises(ValueError, match=f"{next(iter(keywords))} needs MultiSyncCollector"):
         Collector(world.Count, frames_per_batch=1, **keywords)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_numpy_streams_of_the_caller_and_a_seeded_collector_stay_apart(seed):
+    """A normal draw caches a second one, which the next uses up without moving the generator."""
+    draws = {"none": lambda own: 0.0, "normal": lambda own: own.normal(), "uniform": lambda own: own.uniform()}
+    inside, outside = (random.Random(2 * seed + side).choices(list(draws), k=60) for side in range(2))
+
+    def run(callers):
+        turns = iter(inside)
+
+        def act(td):
+            return td.set("action", torch.tensor([draws[next(turns)](np.random)], dtype=torch.float32))
+
+        with Collector(rl.GymEnv("Pendulum-v1"), act, frames_per_batch=1) as collector:
+            collector.set_seed(0)
+            np.random.seed(1)
+            return zip(*((collector.next()["action"].item(), draws[name](np.random)) for name in callers))
+
+    (actions, drawn), (undisturbed, _) = run(outside), run(["none"] * 60)
+    alone = np.random.RandomState(1)
+    assert list(drawn) == [draws[name](alone) for name in outside]
+    assert actions == undisturbed and len(set(actions)) == 61 - inside.count("none")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import random
 import time
 from collections import deque
@@ -12,6 +13,7 @@ from typing import Any
 import cloudpickle
 import numpy as np
 import torch
+from numpy.random import MT19937
 
 from torchrl_ext import _signals as signals
 from torchrl_ext.collectors.protocol.channel import Backend, ParentChannel, WorkerHandle
@@ -20,6 +22,7 @@ from torchrl_ext.collectors.protocol.messages import Reply, WorkerSpec
 from torchrl_ext.collectors.worker.loop import Worker, describe
 
 _LONGEST_NAP_S = 0.002
+_TWISTER_BYTES = 4 * (624 + 1)  # its words and its place among them
 _INSIDE = "the collector cannot do this inside its own env, policy or hook, or in a signal handler that interrupts one"
 
 
@@ -49,7 +52,8 @@ class InlineHandle(WorkerHandle):
         super().__init__(spec, backend.layouts)
         self.backend, self.requests = backend, deque[bytes]()
         self.awake = True
-        self._generators, self.has_own_generators = _generators(), not spec.settings.in_place
+        self._own, self._callers = _Generators(), _Generators()
+        self.has_own_generators = not spec.settings.in_place
         self.worker = Worker(spec, _Channel(self))
 
     def wake(self) -> None:
@@ -95,15 +99,16 @@ class InlineHandle(WorkerHandle):
         if not self.has_own_generators:
             yield
             return
-        settings, callers, threads = self.spec.settings, _generators(), torch.get_num_threads()
-        _set_generators(self._generators)
+        settings, threads = self.spec.settings, torch.get_num_threads()
+        self._callers.save()
+        self._own.restore()
         if not settings.in_place:
             torch.set_num_threads(settings.threads)
         try:
             yield
         finally:
-            self._generators = _generators()
-            _set_generators(callers)
+            self._own.save()
+            self._callers.restore()
             if not settings.in_place:
                 torch.set_num_threads(threads)
 
@@ -121,16 +126,30 @@ class _Channel(ParentChannel):
         return self._handle.requests.popleft()
 
 
-def _generators() -> tuple[Any, Any, torch.Tensor, list[torch.Tensor]]:
-    gpus = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
-    return random.getstate(), np.random.get_state(), torch.get_rng_state(), gpus
+class _Generators:
+    """A place to keep the state of Python's, numpy's and torch's global generators."""
 
+    def __init__(self) -> None:
+        self._twister = b""  # numpy's as it lies in memory, if that is the whole of `_numpy`
+        self.save()
 
-def _set_generators(state: tuple[Any, Any, torch.Tensor, list[torch.Tensor]]) -> None:
-    random.setstate(state[0])
-    np.random.set_state(state[1])
-    torch.set_rng_state(state[2])
-    if state[3]:
-        torch.cuda.set_rng_state_all(state[3])
-    elif torch.cuda.is_initialized():  # since this state was taken
-        torch.cuda.manual_seed_all(torch.initial_seed())
+    def save(self) -> None:
+        self._python, self._torch = random.getstate(), torch.get_rng_state()
+        self._gpus = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
+        # Numpy takes 50 µs to give its state and as long to take an array back, which would double a short turn.
+        bits = np.random.get_bit_generator()  # type: ignore[attr-defined]
+        twister = ctypes.string_at(bits.ctypes.state_address, _TWISTER_BYTES) if type(bits) is MT19937 else b""
+        if not twister or twister != self._twister:
+            self._numpy: Any = np.random.get_state(legacy=False)
+            self._twister = b"" if self._numpy["has_gauss"] else twister
+            if twister:
+                self._numpy["state"]["key"] = self._numpy["state"]["key"].tolist()
+
+    def restore(self) -> None:
+        random.setstate(self._python)
+        np.random.set_state(self._numpy)
+        torch.set_rng_state(self._torch)
+        if self._gpus:
+            torch.cuda.set_rng_state_all(self._gpus)
+        elif torch.cuda.is_initialized():  # since this state was saved
+            torch.cuda.manual_seed_all(torch.initial_seed())
