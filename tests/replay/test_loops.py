@@ -2,6 +2,7 @@
 
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
 import torchrl.collectors as stock
@@ -10,6 +11,7 @@ from torchrl.envs import GymEnv, SerialEnv
 
 from tests.collectors.world import MASK, Count, take
 from torchrl_ext import MultiSyncCollector, SequenceReplayBuffer, TransitionReplayBuffer
+from torchrl_ext.replay.joins import Source
 
 
 @pytest.mark.parametrize(
@@ -109,3 +111,31 @@ def test_add_takes_an_older_episode_up_again():
     for step in (*first[:2], *other, *first[2:]):
         replay.add(step)
     assert replay.sample(100)["obs"][..., 0].unique(dim=0).tolist() == [[0, 1, 2, 3], [50, 51, 52, 52]]
+
+
+def wandering_steps(rng, envs, keys):
+    """One step of each env on a few cells, with episodes that end and with resets that nothing announces."""
+    cell, count, episode = rng.integers(3, size=envs), np.zeros(envs, int), np.arange(envs)
+    for _ in range(40):
+        after, done = rng.integers(3, size=envs), rng.random(envs) < 0.15
+        known = {"cell": cell, ("next", "cell"): after, "episode": episode, "is_init": count == 0, "step_count": count}
+        step = {key: value for key, value in known.items() if key[-1] in keys or key in keys}
+        yield TensorDict({**step, ("next", "done"): done[:, None]}, [envs])
+        reset = done | (rng.random(envs) < 0.03)
+        cell = np.where(reset, rng.integers(3, size=envs), after)
+        count, episode = np.where(reset, 0, count + 1), episode + envs * reset
+
+
+@pytest.mark.parametrize("keys", ["cell", "cell is_init", "cell step_count", "cell episode", "episode", "step_count"])
+def test_linking_row_by_row_gives_the_links_of_the_search(keys, monkeypatch):
+    def links(seed):
+        rng = np.random.default_rng(seed)
+        full = seed % 2 == 1 and keys != "cell"  # cells alone can make a row seem to hold several envs
+        replay = SequenceReplayBuffer(int(rng.choice([30, 500])), length=4, cross_episodes=full)
+        for step in wandering_steps(rng, int(rng.integers(1, 5)), keys.split()):
+            replay.add(step)
+        return replay.storage.mapped_log().marks.tolist()
+
+    by_rows = [links(seed) for seed in range(16)]
+    monkeypatch.setattr(Source, "_keeps_rows", lambda *_: False)
+    assert by_rows == [links(seed) for seed in range(16)]

@@ -22,7 +22,8 @@ from torchrl_ext.batch import Key, to_torch
 from torchrl_ext.replay import copies
 from torchrl_ext.replay.indexing import read_steps
 from torchrl_ext.replay.ingest import TD_ERROR, Steps, check_schema, steps_of, twins
-from torchrl_ext.replay.joins import Runs, Source
+from torchrl_ext.replay.joins import Source
+from torchrl_ext.replay.runs import Runs
 from torchrl_ext.replay.settings import Window, storage_settings
 from torchrl_ext.replay.store import recovery, writers
 from torchrl_ext.replay.store.directory import (

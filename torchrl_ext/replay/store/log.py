@@ -17,8 +17,9 @@ import torch
 from torchrl_ext._os import fence
 from torchrl_ext.batch import Arrays, Key, to_numpy, to_torch
 from torchrl_ext.replay.ingest import TD_ERROR, Steps, rewards_of, twins
-from torchrl_ext.replay.joins import Links, Runs, Source
+from torchrl_ext.replay.joins import Links, Source
 from torchrl_ext.replay.rows import as_bytes, digest
+from torchrl_ext.replay.runs import Runs
 from torchrl_ext.replay.settings import Window
 from torchrl_ext.replay.store.directory import Counters
 from torchrl_ext.replay.store.layout import MARK, pool_of, schema_of

@@ -13,8 +13,9 @@ from typing import Any
 import numpy as np
 
 from torchrl_ext.batch import Arrays, Key
-from torchrl_ext.replay.joins import Links, Runs
+from torchrl_ext.replay.joins import Links
 from torchrl_ext.replay.rows import as_bytes, digest, same_bytes
+from torchrl_ext.replay.runs import Runs
 from torchrl_ext.replay.settings import show
 
 SLIDES, FOLLOWS = 1, 2  # a step's next stack is its stack moved on a frame; its stack is the last next stack
