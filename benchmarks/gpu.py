@@ -1,6 +1,7 @@
 """Checks and times what uses a GPU. A check that fails ends the run.
 
 feed: samples of 64 windows of 120 Atari steps with LSTM-256 state, from the replay to the device.
+collection: the policies of `benchmarks.collection` with their weights on the device, sent after each batch.
 inference: 32 envs that sleep 20 ms a step, under an MLP of 25M parameters, as in `benchmarks.inference`.
 weights: a learner on the device changes that MLP and sends it, and two workers take one step with it.
 
@@ -13,11 +14,12 @@ import warnings
 from functools import partial
 
 import torch
+from torchrl.data import LazyTensorStorage, SliceSampler, TensorDictReplayBuffer
 
 from benchmarks import inference, replay
-from benchmarks.envs import Sleeper, cartpole
-from benchmarks.harness import rate, report
-from benchmarks.policies import categorical_actor
+from benchmarks.envs import Sleeper, cartpole, pong, wrapped
+from benchmarks.harness import WARM_STEPS, change_weights, iterating, rate, report
+from benchmarks.policies import categorical, categorical_actor, pixels
 from torchrl_ext import MultiSyncCollector
 
 
@@ -46,6 +48,16 @@ def feed(device, options):
         finish(device)
         return 1
 
+    columns = work.burn_in + work.length
+    for name, storage_device in (("stock", "cpu"), ("stock, stored on the device", device)):
+        stock = TensorDictReplayBuffer(
+            storage=LazyTensorStorage(work.size, device=storage_device),
+            sampler=SliceSampler(slice_len=columns, end_key=("next", "done"), cache_values=True),
+            batch_size=replay.BATCH * columns,
+        )
+        work.fill(stock)
+        draw(stock)
+        rates[name] = rate(partial(draw, stock), options.seconds)
     plain = filled()
     expected = [plain.sample() for _ in range(3)]
     rates["sample().to(device)"] = rate(partial(draw, plain), options.seconds)
@@ -57,6 +69,32 @@ def feed(device, options):
         rates[f"device=, prefetch={prefetch}"] = rate(partial(draw, buffer), options.seconds)
         buffer.shutdown()
     report("feed", rates, unit="samples/s")
+
+
+def collection(device, options):
+    steps, on_device = 128, {"policy_device": device, "env_device": "cpu", "storing_device": "cpu"}
+    groups = {
+        "Collector": {"stock": on_device, "ours": on_device, "stock, device=": {"device": device}},
+        "MultiSyncCollector": {"stock": on_device, "ours": on_device, "ours, workers on the CPU": {}},
+    }
+    groups["Collector"] |= {"ours, device=": {"device": device}, "ours, on the CPU": {"policy_device": "cpu"}}
+    groups["MultiSyncCollector"]["ours, batched"] = {"policy_device": device, "batched_inference": True}
+    for task, make, network, envs in (("CartPole", cartpole, categorical, 1), ("Pong", pong, pixels, 8)):
+        for cls, forms in groups.items():
+            workers, rates = 1 if cls == "Collector" else options.collectors, {}
+            factory = partial(wrapped, make, envs)
+            for name, keywords in forms.items():
+                with iterating(
+                    f"{name.split(',')[0]}.{cls}",
+                    factory if cls == "Collector" else [factory] * workers,
+                    lambda network=network: network().to(device),
+                    frames_per_batch=workers * envs * steps,
+                    warm_frames=workers * envs * (WARM_STEPS if "CPU" in name else steps),
+                    between=change_weights,
+                    **keywords,
+                ) as run:
+                    rates[name] = run(options.seconds)
+            report(f"{task}, {cls}, {workers} × {envs} envs", rates)
 
 
 def make_policy(options, device="cpu"):
@@ -127,13 +165,14 @@ def weights(device, options):
 
 
 def main():
-    rows = {"feed": feed, "inference": batched_inference, "weights": weights}
+    rows = {"feed": feed, "collection": collection, "inference": batched_inference, "weights": weights}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--device", type=torch.device, default="cuda")
     parser.add_argument("--rows", nargs="+", choices=rows, default=list(rows))
     parser.add_argument("--seconds", type=float, default=5, help="the least length of each timing")
     parser.add_argument("--width", type=int, default=2048, help="of the MLP")
     parser.add_argument("--workers", type=int, default=32, help="in the inference row")
+    parser.add_argument("--collectors", type=int, default=4, help="workers in the collection row")
     options = parser.parse_args()
     device = options.device
     if device.type == "cuda" and not torch.cuda.is_available():

@@ -6,6 +6,8 @@
 In the rows "small" and "large" every window is full, and the two losses are checked to be equal. The "padded"
 rows draw from episodes of one to three times a window's length. Plain torch does the same work there: it takes
 padding for steps and only masks the errors, so its targets are wrong at the ends of episodes.
+
+It runs on the GPU if there is one.
 """
 
 import copy
@@ -26,6 +28,7 @@ SHAPES = {"small": (64, 32, 4, 12), "large": (256, 64, 40, 80)}  # width, window
 ROWS = [*SHAPES, *(f"{name}-padded" for name in SHAPES)]
 STATE = ["recurrent_state_h", "recurrent_state_c"]
 GAMMA, N_STEP = 0.99, 5
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
 def make_sample(width, windows, burn_in, length, padded):
@@ -69,7 +72,7 @@ def plain_loss(online, target, sample, burn_in, length):
 def measure(row, options):
     torch.manual_seed(0)
     (width, windows, burn_in, length), padded = SHAPES[row.removesuffix("-padded")], row.endswith("-padded")
-    sample = make_sample(width, windows, burn_in, length, padded)
+    sample = make_sample(width, windows, burn_in, length, padded).to(DEVICE)
     encoder = nn.Sequential(nn.Linear(4, width), nn.ReLU())
     memory = LSTMModule(width, width, in_key="features", out_key="memory")
     head = nn.Sequential(nn.Linear(width, width), nn.ReLU(), nn.Linear(width, 2))
@@ -78,18 +81,19 @@ def measure(row, options):
         memory,
         TensorDictModule(head, ["memory"], ["action_value"]),
         QValueModule(action_space="categorical"),
-    )
+    ).to(DEVICE)
     ours = R2D2Loss(network, gamma=GAMMA)
     SoftUpdate(ours, tau=0.01)
     layers = (encoder, memory.lstm, head)
     plain = plain_loss(copy.deepcopy(layers), copy.deepcopy(layers), sample, burn_in, length)
     losses = {"ours": lambda: ours(sample)["loss"], "plain": plain}
     if not padded:
-        torch.testing.assert_close(losses["ours"](), plain())
+        torch.testing.assert_close(losses["ours"](), plain(), rtol=1e-3, atol=1e-5)
 
     def contender(loss):
         def update():
-            loss().backward()
+            (value := loss()).backward()
+            value.item()  # waits for the device
             return 1
 
         update()
@@ -106,4 +110,5 @@ if __name__ == "__main__":
     options = parse_options(__doc__, ROWS, ["ours", "plain"], seconds=0.3, repeats=11)
     torch.set_num_threads(1)
     columns = ["network", "real steps", "ours", "plain", "ours / plain"]
-    print_table("Milliseconds, forward and backward", columns, [measure(row, options) for row in options.rows])
+    rows = [measure(row, options) for row in options.rows]
+    print_table(f"Milliseconds on {DEVICE}, forward and backward", columns, rows)
