@@ -1,5 +1,6 @@
 """The examples in the docs, and the tutorials, run."""
 
+import inspect
 import re
 import subprocess
 import sys
@@ -7,6 +8,8 @@ import textwrap
 from pathlib import Path
 
 import pytest
+
+import torchrl_ext
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -31,6 +34,15 @@ def test_examples(page, tmp_path, monkeypatch):
 def test_links(page):
     for target in re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text()):
         assert (page.parent / target).exists(), target
+
+
+@pytest.mark.parametrize("name", torchrl_ext.__all__)
+def test_help_shows_and_explains_each_argument(name):
+    value = getattr(torchrl_ext, name)
+    text = f"{inspect.getdoc(value)} {value.__init__.__doc__}"
+    parameters = inspect.signature(value).parameters.values()
+    assert not any(own.kind is own.VAR_POSITIONAL for own in parameters)
+    assert [own.name for own in parameters if own.kind is not own.VAR_KEYWORD and own.name not in text] == []
 
 
 @pytest.mark.parametrize("tutorial", sorted(ROOT.glob("tutorials/[0-9]*.py")), ids=lambda path: path.stem)

@@ -167,6 +167,29 @@ def test_keywords_about_workers_name_the_other_collector(keywords):
         Collector(world.Count, frames_per_batch=1, **keywords)
 
 
+def test_set_seed_while_running_free_does_not_seed_the_caller():
+    torch.manual_seed(11)
+    np.random.seed(11)
+    python = random.getstate()
+    with Collector(AnyThread(), frames_per_batch=10, replay_buffer=SequenceReplayBuffer(100, length=2)) as collector:
+        collector.start()
+        collector.set_seed(0)
+    assert torch.initial_seed() == 11 and random.getstate() == python
+    assert np.random.rand() == np.random.RandomState(11).rand()
+
+
+def test_a_cached_normal_draw_that_the_caller_restores_is_kept():
+    with Collector(world.Count(), frames_per_batch=2) as collector:
+        collector.set_seed(0)
+        np.random.seed(0)
+        np.random.randn()
+        saved, expected = np.random.get_state(), np.random.randn()
+        collector.next()
+        np.random.set_state(saved)
+        collector.next()
+    assert np.random.randn() == expected
+
+
 @pytest.mark.parametrize("seed", range(3))
 def test_numpy_streams_of_the_caller_and_a_seeded_collector_stay_apart(seed):
     """A normal draw caches a second one, which the next uses up without moving the generator."""

@@ -89,6 +89,20 @@ def test_a_flattened_rollout_without_evidence_is_refused():
     assert len(replay.extend(batch)) == 30
 
 
+@pytest.mark.parametrize("envs", [(), (2,)])
+def test_rows_of_one_step_without_evidence_are_refused_unless_they_follow_longer_ones(envs):
+    def rows(*shape):
+        after = {"reward": torch.ones(*shape, 1), "done": torch.zeros(*shape, 1, dtype=torch.bool)}
+        return TensorDict({"observation": torch.rand(shape), "next": after}, shape).refine_names(..., "time")
+
+    replay = TransitionReplayBuffer(100, n_step=3)
+    with pytest.raises(ValueError, match="which step this one continues"):
+        replay.extend(rows(*envs, 1))
+    assert len(replay) == 0
+    written = [len(replay.extend(rows(*envs, steps))) for steps in (5, 1)]
+    assert len(replay) == sum(written) == 6 * len(TransitionReplayBuffer(100).extend(rows(*envs, 1)))
+
+
 def test_add_copes_with_a_loop_that_writes_each_step_into_the_same_tensors():
     replay, steps = SequenceReplayBuffer(100, length=3, stride=3), torch.stack([walk(0, 4), walk(100, 4)])
     step = steps[:, 0].clone()

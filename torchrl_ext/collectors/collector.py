@@ -66,7 +66,7 @@ class Collector(CollectorBase):
 
     @shows_keywords(without={*check.ONE_PROCESS, "min_steps", "num_sub_threads"})
     def __init__(self, create_env_fn: Any, policy: Any = None, **keywords: Any) -> None:
-        """Build the env, and take no step yet.
+        """Build the env, and take no step yet. The caller's process is the one worker that the keywords speak of.
 
         Args:
             create_env_fn: a TorchRL or gymnasium env, or a function that builds one.
@@ -123,9 +123,15 @@ class Collector(CollectorBase):
         """Seed the envs, give the collector generators of its own, and start new episodes. Returns the next seed.
 
         The first env gets `seed`. The others get seeds that follow from it, or with `static_seed` the same one.
+        After `start()`, noise comes from the caller's generators all the same, and those are not seeded.
         """
-        self._handle.has_own_generators = not self._run.background
-        return super().set_seed(seed, static_seed)
+        seed = whole("seed", seed, 0)
+        with self._using_pool():
+            self._handle.has_own_generators = True
+            try:
+                return super().set_seed(seed, static_seed)
+            finally:
+                self._handle.has_own_generators = not self._run.background
 
     def start(self) -> None:
         """Collect into `replay_buffer` in a thread, which shares the caller's generators and reads live weights."""

@@ -21,6 +21,7 @@ from torchrl_ext.checks import real, whole
 from torchrl_ext.replay.ingest import INDEX, WEIGHT
 from torchrl_ext.replay.sampler import SequenceSampler
 from torchrl_ext.replay.settings import Window
+from torchrl_ext.replay.signature import ConstructorSignature
 from torchrl_ext.replay.storage import SequenceStorage
 from torchrl_ext.replay.throttle import Throttle, wait_until
 from torchrl_ext.replay.transfer import Prefetcher, hand_over
@@ -32,6 +33,7 @@ Replay = TypeVar("Replay", bound="SharedReplayBuffer")
 class SharedReplayBuffer(TensorDictReplayBuffer):
     """A handle on steps in files that any number of processes share."""
 
+    __signature__ = ConstructorSignature()
     serves_transitions = False
 
     def _create(

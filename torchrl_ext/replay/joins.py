@@ -9,9 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from torchrl_ext.batch import (
-    Key,
-)
+from torchrl_ext.batch import Key
 from torchrl_ext.replay.rows import is_equal, same_bytes
 from torchrl_ext.replay.runs import ENV_NAMES, Runs
 
@@ -61,6 +59,7 @@ class Source:
     def __init__(self) -> None:
         self.witnesses: set[Key] = set()  # twins that were seen to change in a step and be carried over to the next
         self.has_compared = False  # it has seen consecutive steps, so a twin that is no witness says nothing
+        self.has_written_rows = False  # of several steps, so that a single step may be the rest of one
         self.width: tuple[int, ...] | None = None  # the shape of its latest write, if that was one step of each env
         self._unlisted: Links | None = None  # its latest write, if the two tables below lack it
         self._tail = 0  # after that write
@@ -247,6 +246,7 @@ class Source:
     def commit(self, links: Links, tail: int) -> None:
         self._latest.update(self._written)
         self._unlisted, self._tail = links if links.unlisted else None, tail
+        self.has_written_rows |= links.runs.steps.shape[-1] > 1
         self.width = links.runs.steps.shape if links.runs.steps.side_by_side else None
         if self._offers_left < 0:
             held = [

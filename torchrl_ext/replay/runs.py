@@ -75,6 +75,9 @@ class Runs:
             if self.blind and steps.shape == (1,):
                 raise ValueError(ANONYMOUS)
         self.isolated = self.blind and not steps.side_by_side  # whereas `add` keeps each env in its row
+        lone = self.isolated and not (steps.origin or source.has_written_rows) and steps.shape[-1] == 1
+        if lone and window.columns > 1 and not ended.all():
+            raise ValueError(ANONYMOUS)
         # It is one step of every env, with evidence by which the next such write can go on from it.
         self.abreast = steps.shape[-1] == 1 and n == prod(steps.shape) and not (self.isolated or steps.origin)
 

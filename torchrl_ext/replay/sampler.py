@@ -20,6 +20,7 @@ from torchrl_ext.batch import MASK, nest
 from torchrl_ext.checks import real, whole
 from torchrl_ext.replay.ingest import INDEX, WEIGHT
 from torchrl_ext.replay.settings import Window
+from torchrl_ext.replay.signature import ConstructorSignature
 from torchrl_ext.replay.storage import SequenceStorage
 from torchrl_ext.replay.store.directory import locked
 from torchrl_ext.replay.store.priorities import check_priorities, level_sizes, mix, to_weights
@@ -48,6 +49,7 @@ class SequenceSampler(Sampler):
         eta: a window's priority is `eta * max + (1 - eta) * mean` of its errors.
     """
 
+    __signature__ = ConstructorSignature()
     requires_shared_state = False  # the priorities are in the storage's files
     throttle: Throttle | None = None  # of this package's buffer, which leaves `sample` to ensembles
     dense = False  # whether samples may not hold overlapping views, which cannot be pinned

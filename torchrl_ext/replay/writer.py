@@ -16,7 +16,7 @@ from torchrl_ext.replay.storage import SequenceStorage
 class SequenceWriter(Writer):
     """Writes `[..., time]` batches to a `SequenceStorage`: drops bubbles, undoes cuts and links episodes.
 
-    It has no state of its own. The cursor is in the storage's files.
+    It has no state of its own. The cursor is in the storage's files. TorchRL's `compilable` changes nothing.
     """
 
     storage: SequenceStorage

@@ -126,24 +126,32 @@ class _Channel(ParentChannel):
         return self._handle.requests.popleft()
 
 
+def _twister() -> bytes:
+    """Numpy's global generator as it lies in memory; nothing if it is of another kind than the default."""
+    bits = np.random.get_bit_generator()  # type: ignore[attr-defined]
+    return ctypes.string_at(bits.ctypes.state_address, _TWISTER_BYTES) if type(bits) is MT19937 else b""
+
+
 class _Generators:
     """A place to keep the state of Python's, numpy's and torch's global generators."""
 
     def __init__(self) -> None:
-        self._twister = b""  # numpy's as it lies in memory, if that is the whole of `_numpy`
+        self._numpy: Any = None
+        self._twister = b""  # the one in `_numpy`
         self.save()
 
     def save(self) -> None:
+        """Any but the first call may move numpy's generator, so a `restore` must follow."""
         self._python, self._torch = random.getstate(), torch.get_rng_state()
         self._gpus = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
         # Numpy takes 50 µs to give its state and as long to take an array back, which would double a short turn.
-        bits = np.random.get_bit_generator()  # type: ignore[attr-defined]
-        twister = ctypes.string_at(bits.ctypes.state_address, _TWISTER_BYTES) if type(bits) is MT19937 else b""
-        if not twister or twister != self._twister:
-            self._numpy: Any = np.random.get_state(legacy=False)
-            self._twister = b"" if self._numpy["has_gauss"] else twister
-            if twister:
-                self._numpy["state"]["key"] = self._numpy["state"]["key"].tolist()
+        if (twister := _twister()) and twister == self._twister:
+            normal = np.random.standard_normal()  # leaves the twister as it is only if it was cached
+            self._numpy.update(gauss=normal, has_gauss=int(_twister() == twister))
+            return
+        self._numpy, self._twister = np.random.get_state(legacy=False), twister
+        if twister:
+            self._numpy["state"]["key"] = self._numpy["state"]["key"].tolist()
 
     def restore(self) -> None:
         random.setstate(self._python)
