@@ -50,6 +50,15 @@ def test_one_damaged_step_is_dropped_and_the_rest_goes_on(route, tmp_path):
         write(replay, stop, stop + 20 + 40 * (stop > 150))
 
 
+@pytest.mark.parametrize("holes", [1 << 26, 1, -5])
+def test_a_damaged_count_of_holes_hides_no_loss(holes, tmp_path):
+    replay = SequenceReplayBuffer.open(path := dumped(tmp_path))
+    with_log(replay, lambda log: (log.columns["action",].put(120 % 100, -1), setattr(log.counters, "holes", holes)))
+    del replay
+    with pytest.warns(RuntimeWarning, match="dropped 1 steps .* holds 99"):
+        assert len(SequenceReplayBuffer.open(path)) == 99
+
+
 def test_damaged_priorities_are_reset(tmp_path):
     replay = SequenceReplayBuffer.open(path := dumped(tmp_path))
     starts = frequencies(replay, 2000).nonzero()[0]

@@ -121,14 +121,19 @@ def test_real_signals_while_prefetching():
         replay, chunk, rng, armed = filled(prefetch=2, samples_per_insert=1e6), episode(7, 1), random.Random(0), []
         signal.signal(signal.SIGALRM, lambda *_: armed and armed.pop() and ctrl_c())
         sys.unraisablehook = lambda _: None
+
+        def work():
+            """Python 3.13.0 leaves the jump of a `while` out of the `try` around it."""
+            armed.append(True)
+            signal.setitimer(signal.ITIMER_REAL, rng.uniform(1e-5, 3e-3))
+            while armed:
+                replay.extend(chunk)
+                replay.update_priority(replay.sample(wait=True)["index"], 1)
+
         with ThreadPoolExecutor(1) as other_thread:
             for _ in range(300):
                 try:
-                    armed.append(True)
-                    signal.setitimer(signal.ITIMER_REAL, rng.uniform(1e-5, 3e-3))
-                    while armed:
-                        replay.extend(chunk)
-                        replay.update_priority(replay.sample(wait=True)["index"], 1)
+                    work()
                 except KeyboardInterrupt:
                     assert other_thread.submit(faults, replay).result(60) == []
                     check(replay.sample(), 2)

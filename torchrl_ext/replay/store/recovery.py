@@ -65,6 +65,8 @@ def check(log: StepLog, head: int, holes: int, where: Any, seal: bool = False) -
     newest = int(ids.max(initial=-1))
     end = newest + 1 if newest >= max(head, counters.dirty) else head  # the data can be newer than the counters
     ids = np.sort(ids[(ids >= end - log.size) & (ids < end)])
+    emptied = log.ids[np.arange(max(counters.tail, head - log.size), head) % log.size] == -1
+    holes = min(max(holes, 0), int(np.count_nonzero(emptied)))  # or a damaged count would excuse any loss
     lost = max(head - counters.tail - holes - int(np.count_nonzero((ids >= counters.tail) & (ids < head))), 0)
     if lost and not len(ids) and where is not None:
         raise ValueError(f"{where} is damaged: none of its {lost} steps matches its checksum")
