@@ -1,4 +1,4 @@
-PYTHON ?= python3
+PYTHON ?= python$(file < .python-version)
 VENV ?= .venv
 # Installed before the package, to choose a build of torch: make test TORCH=torch==2.13.0
 TORCH ?= torch

@@ -123,7 +123,7 @@ def test_real_signals_while_prefetching():
         sys.unraisablehook = lambda _: None
 
         def work():
-            """Python 3.13.0 leaves the jump of a `while` out of the `try` around it."""
+            """Some Pythons leave the jump of a `while` out of the `try` around it."""
             armed.append(True)
             signal.setitimer(signal.ITIMER_REAL, rng.uniform(1e-5, 3e-3))
             while armed:

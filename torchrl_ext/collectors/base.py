@@ -10,7 +10,7 @@ from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from functools import partial
 from time import monotonic_ns
-from typing import Any, TypeVar
+from typing import Any, Self
 
 import torch
 from tensordict import TensorDictBase
@@ -37,7 +37,6 @@ from torchrl_ext.collectors.parent.weights import Publisher
 from torchrl_ext.collectors.protocol.messages import Request
 from torchrl_ext.collectors.reporting import Reporting
 
-_Self = TypeVar("_Self")
 _FREE_TO_SET = ("total_frames", "init_random_frames", "reset_at_each_iter", "update_at_each_batch")
 
 
@@ -360,7 +359,7 @@ class CollectorBase(WorkerAccess, Reporting, BaseCollector):
         if raise_on_error:
             self._run.raise_background_error()
 
-    def __enter__(self: _Self) -> _Self:
+    def __enter__(self) -> Self:
         return self
 
     def __exit__(self, kind: Any, *_: Any) -> None:

@@ -5,14 +5,13 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
 import torch
 from tensordict import TensorDictBase
 from torchrl.envs import ExplorationType
 
 Device = torch.device | str | int | None
-_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -115,7 +114,7 @@ class Keywords:
 NAMES = inspect.signature(Keywords).parameters
 
 
-def shows_keywords(without: Collection[str] = ()) -> Callable[[_Function], _Function]:
+def shows_keywords[F: Callable[..., Any]](without: Collection[str] = ()) -> Callable[[F], F]:
     """For `help`, put the keywords into the signature and the docstring of a constructor that takes `**keywords`."""
 
     def show(constructor: Any) -> Any:

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from functools import partial
 from pathlib import Path
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NoReturn, Self
 
 import numpy as np
 import torch
@@ -26,8 +26,6 @@ from torchrl_ext.replay.storage import SequenceStorage
 from torchrl_ext.replay.throttle import Throttle, wait_until
 from torchrl_ext.replay.transfer import Prefetcher, hand_over
 from torchrl_ext.replay.writer import SequenceWriter, update_tensordict_priority
-
-Replay = TypeVar("Replay", bound="SharedReplayBuffer")
 
 
 class SharedReplayBuffer(TensorDictReplayBuffer):
@@ -63,7 +61,7 @@ class SharedReplayBuffer(TensorDictReplayBuffer):
 
     @classmethod
     def open(
-        cls: type[Replay],
+        cls,
         path: str | os.PathLike[str],
         *,
         batch_size: int | None = None,
@@ -73,7 +71,7 @@ class SharedReplayBuffer(TensorDictReplayBuffer):
         prefetch: int | None = None,
         transform: Any = None,
         generator: torch.Generator | None = None,
-    ) -> Replay:
+    ) -> Self:
         """A handle on the replay in `path`, whether it is in use, was closed, or its owner crashed.
 
         Unless it is in use, its checksums are verified, and a warning says what was dropped as damaged.

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import shutil
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -23,11 +23,9 @@ _COPIED_COUNTERS = ("head", "tail", "holes", "count_from", "filled_from", "sampl
 _LOADING = 2**62  # for `dirty`: no step beyond the copy's head counts
 _UPGRADED = "upgraded"  # a directory of files in format 2 that are to take the place of those in format 1
 
-Result = TypeVar("Result")
-
 
 @locked_to_read
-def export(storage: SequenceStorage, copy: Callable[[dict[str, Any], dict[str, np.ndarray]], Result]) -> Result:
+def export[T](storage: SequenceStorage, copy: Callable[[dict[str, Any], dict[str, np.ndarray]], T]) -> T:
     """Call `copy` with a description of the replay and views of what it has written. `restore` repairs them."""
     directory = storage.directory
     layout, arrays = storage.checked_layout(), {}

@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass
 from hashlib import sha256
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 
@@ -18,7 +18,6 @@ from torchrl_ext.collectors.protocol.control import ControlBlock, Offer
 from torchrl_ext.collectors.protocol.messages import PolicySource
 from torchrl_ext.collectors.protocol.weights import WeightStore
 
-_T = TypeVar("_T")
 _OFFERING_S = 0.002  # the parent offers one update to its workers in turn
 
 
@@ -40,7 +39,7 @@ class Seat:
         return self.control is not None and self.control.offered != self.offer and self.control.offered.region >= 0
 
 
-def grouped(items: Iterable[_T], key: Callable[[_T], Hashable]) -> list[list[_T]]:
+def grouped[T](items: Iterable[T], key: Callable[[T], Hashable]) -> list[list[T]]:
     groups = defaultdict(list)
     for item in items:
         groups[key(item)].append(item)

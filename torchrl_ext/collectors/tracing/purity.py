@@ -136,7 +136,7 @@ class Reads:
             self._dotted |= {
                 this.argval
                 for before, this in pairwise(dis.get_instructions(code))
-                if this.opname in ("LOAD_ATTR", "LOAD_METHOD", "IMPORT_FROM") and before.argval != "self"
+                if this.opname in ("LOAD_ATTR", "IMPORT_FROM") and before.argval != "self"
             }
         for who, code, global_names, local_names in self._calls:
             for instruction in dis.get_instructions(code):

@@ -24,7 +24,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from functools import wraps
 from io import FileIO
 from pathlib import Path
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 from torchrl_ext import _os
 from torchrl_ext import _signals as signals
@@ -35,8 +35,6 @@ _MUTEX = "turn.lock"
 USERS, VERIFIED = "users.lock", "verified.lock"  # held by all handles; by those that came after the files' last check
 _TEMPORARY_PREFIX = "torchrl_ext-replay-"
 _NO_DATA = re.compile(r"(turn|users|verified|samplers|learners|writers|writer\.\d+)\.lock|(manifest|counters)\.draft")
-
-Method = TypeVar("Method", bound=Callable[..., Any])
 
 
 class Counters(ctypes.Structure):
@@ -57,7 +55,7 @@ class Counters(ctypes.Structure):
     )
 
 
-def locked(method: Method, nests: bool = False) -> Method:
+def locked[Method: Callable[..., Any]](method: Method, nests: bool = False) -> Method:
     """Run a method of something that has a `directory` with every other thread and process excluded.
 
     Signal handlers wait, since one may need a writer that needs the lock. A second Ctrl-C does not, so this is no
@@ -84,7 +82,7 @@ def locked(method: Method, nests: bool = False) -> Method:
     return cast(Method, run)
 
 
-def locked_to_read(method: Method) -> Method:
+def locked_to_read[Method: Callable[..., Any]](method: Method) -> Method:
     """`locked`, for a method that copes with a change left half done, and so may be called by a signal handler."""
     return locked(method, nests=True)
 
