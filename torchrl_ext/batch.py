@@ -130,7 +130,8 @@ def make_bubbles(arrays: Arrays, real: np.ndarray, rewards: Collection[Key] = ()
         if (key == TRAJ_IDS or key in rewards or is_blank_in_bubble(key, arrays)) and array.dtype != object:
             where = bubbles.reshape(real.shape + (1,) * (array.ndim - 2))
             np.copyto(array, np.array(-1 if key == TRAJ_IDS else 0).astype(array.dtype), where=where)
-    cut_rows(arrays, np.divmod(np.flatnonzero(real[:, :-1] != real[:, 1:]), real.shape[1] - 1))
+    lasts = np.flatnonzero(real[:, :-1] != real[:, 1:])
+    cut_rows(arrays, np.divmod(lasts, real.shape[1] - 1))
 
 
 def valid_for_estimators(arrays: Arrays, real: np.ndarray) -> np.ndarray:

@@ -42,7 +42,8 @@ def locate_transitions(log: StepLog, anchors: np.ndarray, ids: np.ndarray) -> Tr
     if log.window.bootstrap:
         summed = is_new(slots := walk(log.next, anchors, log.window.columns))
         if LIFE_LOST in log.columns:
-            summed[:, 1:] &= ~np.logical_or.accumulate(is_done(log.columns[LIFE_LOST][slots[:, :-1]], 2), 1)
+            lost = is_done(log.columns[LIFE_LOST][slots[:, :-1]], 2)
+            summed[:, 1:] &= ~np.logical_or.accumulate(lost, 1)
     return Transitions(slots, summed, len(ids), ids.item(ids.argmin()))
 
 

@@ -96,7 +96,8 @@ def _by_stretches(slots: np.ndarray, log: StepLog, transfer: Transfer) -> Callab
     Where windows lie mostly in one stretch of the log, narrow rows are copied as that stretch and then corrected.
     """
     columns, anchor = slots.shape[1], log.window.burn_in
-    starts = np.minimum(np.maximum(slots[:, anchor] - anchor, 0), log.size - columns)
+    starts: np.ndarray = np.maximum(slots[:, anchor] - anchor, 0)
+    starts = np.minimum(starts, log.size - columns)
     wrong = (slots - starts[:, None] != np.arange(columns)).reshape(-1).nonzero()[0]
     right = slots.reshape(-1)[wrong]
 

@@ -106,7 +106,7 @@ class Leaf:
         count, space = len(rows), self.array
         if self.raveled:
             flat = rows.argmax(-1) if rows.ndim > 1 else rows
-            rows = np.stack(np.unravel_index(flat, self.sizes), -1)
+            rows = np.stack(np.unravel_index(flat, self.sizes.tolist()), -1)
         elif self.one_hot and len(self.sizes) == 1:
             rows = rows.argmax(-1)
         elif self.one_hot:

@@ -235,7 +235,8 @@ class StepLog:
         """Prioritize by the actor's errors the windows that are new or have just grown."""
         window = self.window
         grown = np.unique(walk(self.prev, continued, window.length - 1)) if window.length > 1 else opened[:0]
-        slots = np.concatenate([opened, grown[self.tree.leaves[grown] > 0]])
+        grown = grown[self.tree.leaves[grown] > 0]
+        slots = np.concatenate([opened, grown])
         for block in np.array_split(slots, 1 + len(slots) * window.length // 2**20):
             if len(block):
                 path = walk(self.next, block, window.length)
