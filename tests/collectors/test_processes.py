@@ -78,6 +78,7 @@ def test_each_limit_works_or_says_what_to_change_and_leaves_no_worker(tmp_path):
         assert "ulimit -f" in attempt(resource.RLIMIT_FSIZE, 50 << 20, frames=1 << 20)
         for spare in (1, 3, 6, 9, 14, 20):
             assert "ulimit -n" in (text := attempt(resource.RLIMIT_NOFILE, psutil.Process().num_fds() + spare, 8)), text
+        assert "ulimit -v" in (text := attempt(resource.RLIMIT_AS, 1 << 44, env=lambda: os._exit(1))), text
         room = psutil.Process().memory_info().vms + (100 << 20)
         assert "ulimit -v" in (text := attempt(resource.RLIMIT_AS, room, frames=1 << 22)), text
     """

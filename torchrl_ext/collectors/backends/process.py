@@ -17,7 +17,7 @@ from typing import Any
 
 import cloudpickle
 
-from torchrl_ext._os import NO_SIGPIPE
+from torchrl_ext._os import NO_SIGPIPE, advice
 from torchrl_ext._private import is_shared_storage, sharing_reducer
 from torchrl_ext.collectors.backends import server
 from torchrl_ext.collectors.backends.launch import WorkerProcess, wait_for_server
@@ -156,7 +156,10 @@ class ProcessHandle(WorkerHandle):
         if not alive:
             code = self.process.exitcode or 0
             how = f"was killed by {_SIGNALS.get(-code, f'signal {-code}')}" if code < 0 else f"exited with code {code}"
-            self.lost(f"its process {how}" + (f". {_NO_GUARD}" if code == 1 and not self.hello else ""))
+            if code == 1 and not self.hello:  # before it could say why
+                limit = advice(MemoryError())
+                how += (f". If it ran out of memory{limit.replace(';', ':', 1)}" if limit else "") + f". {_NO_GUARD}"
+            self.lost(f"its process {how}")
 
     def end(self) -> None:
         if self._socket.fileno() < 0:
