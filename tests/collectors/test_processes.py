@@ -334,3 +334,15 @@ def test_a_closed_collector_holds_no_files_threads_or_shared_memory():
         batch = collector.next()
     until(lambda: all(now <= then for now, then in zip(held(), before)), 5)
     assert collector.stats()["frames"] == batch.numel()
+
+
+def test_a_worker_frees_the_locks_that_its_env_has_made():
+    def make():
+        env = Count()
+        world.lock = multiprocessing.get_context("spawn").Lock()  # which outlives the env
+        env.lock_file = f"/dev/shm/sem.{world.lock._semlock.name[1:]}"
+        return env
+
+    with MultiSyncCollector([make], frames_per_batch=2) as collector:
+        assert os.path.exists(file := collector.getattr_env("lock_file"))
+    assert not os.path.exists(file)

@@ -21,7 +21,7 @@ import sys
 import time
 import traceback
 from contextlib import suppress
-from multiprocessing import resource_tracker, spawn
+from multiprocessing import resource_tracker, spawn, util
 from typing import Any, NoReturn
 
 NUMBER = struct.Struct("q")
@@ -106,6 +106,7 @@ def _become_child(parcel: int, tracker: int, fds: list[int], lifeline: int) -> N
                 resource.setrlimit(kind, limit)
         resource_tracker._resource_tracker._fd = tracker  # type: ignore[attr-defined]
         code = spawn._main(parcel, lifeline)  # type: ignore[attr-defined]
+        util._exit_function()  # type: ignore[attr-defined]  # frees locks and ends daemons; `os._exit` skips atexit
     except BaseException:
         traceback.print_exc()
     finally:
